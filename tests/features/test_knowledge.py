@@ -48,7 +48,7 @@ async def test_a_file_is_imported_once_and_found_in_chinese(machine):
         assert await succeeds(session, "knowledge", action="import", markdown=FILE) == "Saved #1, #2."
         assert "2 unconfirmed" in await succeeds(session, "knowledge", action="stats")
         first, second = (await session.commands.call("knowledge:import", words="k.md")).entries
-        assert (first.id, first.scope, first.tags, first.confidence) == (1, "src/db", ["postgres", "migrations"], 1)
+        assert (first.id, first.scope, first.tags, first.confirmed) == (1, "src/db", ["postgres", "migrations"], True)
         assert first.content.endswith("# workflow: not an entry\n```")
         assert (second.category, second.title) == ("coding-style", "数据库连接")
         for query in ("超时", "连接超时怎么办？", "池"):

@@ -9,7 +9,7 @@ from clew.schema.arguments import schema_of, validate, validate_json
 from clew.schema.messages import Content, NestedCalls, Text, ToolSpec, Usage
 from clew.schema.record import Record
 
-Arguments = TypeVar("Arguments")
+A = TypeVar("A")  # a tool's arguments
 
 MAX_LINES = 2000
 MAX_BYTES = 50 * 1024
@@ -54,15 +54,15 @@ class Invocation(Struct, frozen=True):
     report: Callable[[ToolResult], None] = lambda partial: None
 
 
-class Tool(Struct, Generic[Arguments], frozen=True):
+class Tool(Struct, Generic[A], frozen=True):
     """`run` raises ClewError for a failure that the model can act on."""
 
     name: str
     description: str
-    arguments: type[Arguments]  # a Struct, from which both the JSON Schema and the validation derive
-    run: Callable[[Arguments, Invocation], Awaitable[ToolResult]]
+    arguments: type[A]  # a Struct, from which both the JSON Schema and the validation derive
+    run: Callable[[A, Invocation], Awaitable[ToolResult]]
     effect: Effect = "execute"
-    access: Callable[[Arguments], Access] | None = None
+    access: Callable[[A], Access] | None = None
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # mends shapes that models often send
     parameters: dict[str, Any] | None = None  # a JSON Schema from elsewhere, for which `arguments` is `dict`
 

@@ -1,11 +1,10 @@
 """The ask tool."""
 
-import asyncio
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from clew.agent.session import AgentSession
+from clew.extension.api import ExtensionAPI
 from clew.schema.asker import Answer, Option, Question
 from clew.schema.failures import ClewError
 from clew.schema.text import printable, well_formed
@@ -30,15 +29,14 @@ class Inquiries(Struct):
     questions: Annotated[list[Inquiry], Meta(min_length=1, max_length=4)]
 
 
-def ask_tool(session: AgentSession, asking: asyncio.Lock) -> Tool[Inquiries]:
+def tool(api: ExtensionAPI) -> Tool[Inquiries]:
     async def run(call: Inquiries, invocation: Invocation) -> ToolResult:
-        if (asker := session.asker) is None:
+        if (asker := api.session.asker) is None:
             raise ClewError("Nobody is there to answer.", "Take the safest sensible course, and say what you assumed.")
         answers = []
-        async with asking:
-            for inquiry in call.questions:
-                answers.append(f"{inquiry.question}\n{_said(inquiry, await asker(_question(inquiry)))}")
-                invocation.report(ToolResult.of("\n\n".join(answers)))  # what was answered outlasts an interruption
+        for inquiry in call.questions:
+            answers.append(f"{inquiry.question}\n{_said(inquiry, await asker(_question(inquiry)))}")
+            invocation.report(ToolResult.of("\n\n".join(answers)))  # what was answered outlasts an interruption
         return ToolResult.of("\n\n".join(answers))
 
     description = (

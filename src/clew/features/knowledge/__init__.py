@@ -27,11 +27,11 @@ class Entry(Struct, frozen=True):
     id: int = 0
 
     @property
-    def confidence(self) -> float:
-        return 0.7 if self.source == "ai-learned" else 1.0
+    def confirmed(self) -> bool:
+        return self.source != "ai-learned"
 
     def __str__(self) -> str:
-        facts = [self.category, self.scope, *self.tags, "confirmed" if self.confidence == 1 else "unconfirmed"]
+        facts = [self.category, self.scope, *self.tags, "confirmed" if self.confirmed else "unconfirmed"]
         return f"#{self.id} {self.title} ({', '.join(filter(None, facts))})\n{self.content}"
 
 

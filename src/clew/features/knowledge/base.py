@@ -16,6 +16,7 @@ from clew.schema.failures import ClewError
 from clew.schema.text import well_formed
 
 MAX_TITLE, MAX_CONTENT, MAX_ENTRIES = 200, 4000, 10_000
+_GUESS_WEIGHT = 0.7
 _COLUMNS = "category TEXT, scope TEXT, source TEXT"
 
 
@@ -47,7 +48,7 @@ class KnowledgeBase:
     def stats(self) -> str:
         entries = self.all()
         counts = [f"{count} {name}" for name, count in Counter(entry.category for entry in entries).items()]
-        counts.append(f"{sum(entry.confidence < 1 for entry in entries)} unconfirmed")
+        counts.append(f"{sum(not entry.confirmed for entry in entries)} unconfirmed")
         return f"Entries: {len(entries)} ({', '.join(counts)})."
 
     def covering(self, places: Sequence[str]) -> list[Entry]:
@@ -56,10 +57,10 @@ class KnowledgeBase:
         with self._open() as index:
             index.db.create_function("covers", 1, scopes.__contains__)
             entries = [_entry(row) for row in index.db.execute("SELECT * FROM documents WHERE covers(scope)")]
-        return sorted(entries, key=lambda entry: (-len(entry.scope), -entry.confidence, -entry.id))
+        return sorted(entries, key=lambda entry: (-len(entry.scope), not entry.confirmed, -entry.id))
 
     def search(self, query: str, scope: str = "", tags: Sequence[str] = ()) -> list[Entry]:
-        """Best first. The text decides what is found, if there is any; scope, tags and confidence weigh in."""
+        """Best first. The text decides what is found, if there is any; scope, tags and confirmation weigh in."""
         place, wanted = self._scope(scope), set(_tags(tags))
         if query.strip():
             with self._open() as index:
@@ -70,7 +71,7 @@ class KnowledgeBase:
 
         def score(entry: Entry, text: float) -> float:
             near = 1 if not (place and entry.scope) else 3 * _meet(entry.scope, place)
-            return (text + near + len(wanted.intersection(entry.tags))) * entry.confidence
+            return (text + near + len(wanted.intersection(entry.tags))) * (1 if entry.confirmed else _GUESS_WEIGHT)
 
         return [entry for entry, _ in sorted(found, key=lambda pair: -score(*pair))]
 
@@ -84,7 +85,7 @@ class KnowledgeBase:
                     columns = {"category": entry.category, "scope": entry.scope, "source": entry.source}
                     number = index.add(f"{entry.title}\n{','.join(entry.tags)}", entry.content, **columns)
                     same = known[_identity(entry)] = replace(entry, id=number)
-                added.append(_confirmed(index, same) if entry.confidence == 1 else same)
+                added.append(_confirmed(index, same) if entry.confirmed else same)
             if len(known) > MAX_ENTRIES:
                 raise ClewError(f"A project holds up to {MAX_ENTRIES:,} entries.", "Remove some first.")
         return added
@@ -96,7 +97,7 @@ class KnowledgeBase:
     def remove(self, numbers: str, *, by_user: bool) -> list[Entry]:
         with self._open(write=True) as index:
             for entry in (entries := _numbered(index, numbers)):
-                if entry.confidence == 1 and not by_user:
+                if entry.confirmed and not by_user:
                     remedy = f"Tell them why it is wrong. They can use /knowledge:remove {entry.id}."
                     raise ClewError(f"The user vouches for #{entry.id}, so only they can remove it.", remedy)
                 index.db.execute("DELETE FROM documents WHERE id = ?", [entry.id])
@@ -140,7 +141,7 @@ def _meet(scope: str, place: str) -> bool:
 
 
 def _confirmed(index: Index, entry: Entry) -> Entry:
-    if entry.confidence == 1:
+    if entry.confirmed:
         return entry
     index.db.execute("UPDATE documents SET source = 'ai-confirmed' WHERE id = ?", [entry.id])
     return replace(entry, source="ai-confirmed")
