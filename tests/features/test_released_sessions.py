@@ -1,0 +1,64 @@
+"""What the first release stored still opens whole. It wrote `released/`, which is never to be made again.
+
+The session has a plan that was approved, a turn that changes files, a compaction, another such turn, and its undo.
+"""
+
+import base64
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from clew.journal.journal import Journal
+from support.undoing import bash, lay, picture, turn
+
+SAMPLE = Path(__file__).with_name("released")
+FOLDER = b"/home/sample/project"
+CONSTANT = {".gitignore": "out\n", "out/x": "x\n", "run.sh": "true\n"}
+AT_FIRST = CONSTANT | {"a.txt": "one\n", "old/b.txt": "b\n"}
+AFTER_ONE = CONSTANT | {"a.txt": "two\n", "new/b.txt": "b\n"}
+AFTER_TWO = CONSTANT | {"a.txt": "two\nthree\n", "c.txt": "c\n", "link": "a.txt"}
+
+
+def install(machine, folder_is_gone):
+    def relocated(found):
+        return base64.b64encode(base64.b64decode(found[0]).replace(FOLDER, bytes(machine.work)))
+
+    store = shutil.copytree(SAMPLE / "snapshots", machine.home / "snapshots")
+    for empty in ("refs", "bases", "restoring", "tmp"):
+        (store / empty).mkdir()
+    for log in () if folder_is_gone else store.glob("logs/*"):
+        log.write_bytes(re.sub(base64.b64encode(FOLDER[:18]) + b'[^"]*', relocated, log.read_bytes()))
+    lay(machine.work, AFTER_ONE)
+    for path in machine.work.rglob("*"):
+        path.chmod(0o755 if path.is_dir() or path.name == "run.sh" else 0o644)
+    return shutil.copyfile(SAMPLE / "session.jsonl", machine.home / "session.jsonl")
+
+
+@pytest.mark.parametrize("folder_is_gone", [False, True])
+async def test_a_released_session_resumes_redoes_and_undoes(machine, folder_is_gone):
+    async def state():
+        found = {name: data for name, (_, data) in picture(machine.work).items() if data}
+        files = {name: data if isinstance(data, str) else data.decode() for name, data in found.items()}
+        return files, [item.status for item in (await call("todo")).todos]
+
+    path = install(machine, folder_is_gone)
+    async with await machine.session(journal=Journal.open(path)) as session:
+        call = session.commands.call
+        plan = await call("plan")
+        assert (plan.text, plan.approved, plan.active) == ("Greet, then tidy.", True, False)
+        assert await state() == (AFTER_ONE, ["done", "pending"])
+
+        assert (await call("redo")).redone == 1
+        assert await state() == (AFTER_TWO, ["done", "done"])
+        assert "+three" in (await call("diff")).patch
+
+        await turn(machine, session, bash("rm c.txt"))
+        sent = machine.provider.requests[-1].text
+        assert "The greeting is done." in sent and "second change" in sent
+        assert (await call("undo", count=3)).prompt == "first change"
+        assert await state() == (AT_FIRST, ["pending", "pending"])
+        assert (machine.work / "run.sh").stat().st_mode & 0o777 == 0o644
+        assert not session.journal.problems and not machine.provider.invalid
+    assert path.read_bytes().startswith((SAMPLE / "session.jsonl").read_bytes())
