@@ -1,16 +1,19 @@
-import asyncio
+import os
+import re
 import socket
 import ssl
-import subprocess
-from contextlib import suppress
+from contextlib import closing
+from datetime import datetime
+from pathlib import Path
 
 import pytest
-import trustme
 
+from clew.providers.certificates import VARIABLES
 from clew.providers.network import proxy_for
 from clew.providers.transport import Transport, TransportError
 from clew.schema.failures import ErrorClass
 from clew.schema.models import Model
+from support.network import Authority, proxying
 from support.provider import Provider, Raw, steps
 from support.provider_client import KEY, ask, new_client
 from support.provider_types import CHAT
@@ -28,21 +31,12 @@ async def ask_with(env, model):
 
 @pytest.fixture
 def authority(tmp_path):
-    made = trustme.CA()
-    made.path = str(tmp_path / "ca.pem")
-    made.cert_pem.write_to_path(made.path)
-    return made
-
-
-def serve_tls(authority, *names):
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert(*names).configure_cert(context)
-    return Provider(steps(), tls=context)
+    return Authority(tmp_path)
 
 
 @pytest.fixture
 def secure(authority):
-    with serve_tls(authority, "127.0.0.1", "model.invalid") as server:
+    with Provider(steps(), tls=authority.serving("127.0.0.1", "model.invalid")) as server:
         yield server
 
 
@@ -55,58 +49,104 @@ def closed_port():
 
 @pytest.fixture
 async def proxy(secure):
-    """Tunnels to the TLS provider, whatever host is asked for, for the user `u` with the password `p`."""
-
-    async def pump(reader, writer):
-        with suppress(OSError):
-            while data := await reader.read(1 << 16):
-                writer.write(data)
-        writer.close()
-
-    async def tunnel(reader, writer):
-        server.heads.append(head := await reader.readuntil(b"\r\n\r\n"))
-        if b"Basic dTpw" not in head:
-            writer.write(b"HTTP/1.1 407 Who are you\r\nContent-Length: 0\r\n\r\n")
-            return writer.close()
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", int(secure.url.rpartition(":")[2]))
-        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
-        return await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
-
-    async with await asyncio.start_server(tunnel, "127.0.0.1", 0) as server:
-        server.heads, server.address = [], f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    async with proxying(secure.url) as server:
         yield server
 
 
-@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "CURL_CA_BUNDLE"])
-async def test_a_private_authority_is_trusted(secure, authority, variable):
-    assert (await ask_with({variable: authority.path}, secure.model(CHAT))).message.text == "done"
+@pytest.mark.parametrize("variable", VARIABLES)
+async def test_a_private_authority_is_trusted_beside_those_of_other_variables(secure, authority, tmp_path, variable):
+    env = dict.fromkeys(VARIABLES, Authority(tmp_path / "other").path) | {variable: authority.path}
+    assert (await ask_with(env, secure.model(CHAT))).message.text == "done"
 
 
-async def test_a_folder_of_authorities_is_trusted(secure, authority, tmp_path):
-    subprocess.run(["openssl", "rehash", tmp_path], check=True)
-    assert (await ask_with({"SSL_CERT_DIR": str(tmp_path)}, secure.model(CHAT))).message.text == "done"
+@pytest.mark.parametrize("form", ["der", "crlf", "folders", "quoted", "tilde"])
+async def test_an_authority_counts_however_it_was_saved_and_named(secure, authority, tmp_path, form):
+    pem = Path(authority.path).read_text()
+    saved = {"der": ssl.PEM_cert_to_DER_cert(pem), "crlf": f"\ufeff# é\n{pem}".replace("\n", "\r\n").encode()}
+    Path(authority.path).write_bytes(saved.get(form, pem.encode()))
+    named = {"folders": f"/no/such:{tmp_path}", "quoted": f'"{authority.path}"\r', "tilde": "~/ca.pem"}
+    env = {"SSL_CERT_FILE": "/gone.pem", "SSL_CERT_DIR": named.get(form, authority.path), "HOME": str(tmp_path)}
+    assert (await ask_with(env, secure.model(CHAT))).message.text == "done"
 
 
-@pytest.mark.parametrize("env", [{}, {"SSL_CERT_FILE": "/no/such/file.pem"}])
-async def test_an_unknown_authority_is_final_and_names_the_remedy(secure, env):
-    failure = (await ask_with(env, secure.model(CHAT))).failure
-    assert failure.final
-    assert "SSL_CERT_FILE" in failure.remedy
-    assert secure.requests == []
+async def test_a_private_authority_leaves_the_systems_trusted(secure, authority, tmp_path, monkeypatch):
+    monkeypatch.setattr("clew.providers.certificates.SYSTEM_BUNDLES", ["/no/such", authority.path])
+    env = {"SSL_CERT_FILE": Authority(tmp_path / "other").path}
+    assert (await ask_with(env, secure.model(CHAT))).message.text == "done"
 
 
-async def test_a_certificate_for_another_host_is_refused(authority):
-    with serve_tls(authority, "other.invalid") as server:
-        assert (await ask_with({"SSL_CERT_FILE": authority.path}, server.model(CHAT))).failure.final
-    assert server.requests == []
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("missing", "No such file"),
+        ("pipe", "regular file"),
+        ("large", "16 MB"),
+        ("page", "no cert"),
+        ("cut", "damaged"),
+    ],
+)
+async def test_a_file_of_authorities_that_cannot_be_used_is_named(secure, authority, tmp_path, fault, words):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "page").write_text("<html>Log in</html>")
+    (tmp_path / "large").touch()
+    os.truncate(tmp_path / "large", 17 << 20)
+    (tmp_path / "cut").write_text(re.sub(r"\n.*", "", Path(authority.path).read_text(), count=1))
+    failure = (await ask_with({"REQUESTS_CA_BUNDLE": str(tmp_path / fault)}, secure.model(CHAT))).failure
+    assert failure.final and "REQUESTS_CA_BUNDLE" in str(failure) and words in str(failure)
 
 
-@pytest.mark.parametrize("variable", ["https_proxy", "HTTPS_PROXY", "ALL_PROXY"])
-async def test_a_proxy_tunnels_the_request_and_never_sees_the_key(proxy, authority, variable):
-    done = await ask_with({variable: f"http://u:p@{proxy.address}", "SSL_CERT_FILE": authority.path}, REMOTE)
-    assert done.message.text == "done"
-    assert proxy.heads[0].startswith(b"CONNECT model.invalid:443")
-    assert KEY.encode() not in proxy.heads[0]
+@pytest.mark.parametrize(
+    ("name", "until", "words"), [("other.invalid", None, "host name"), ("127.0.0.1", datetime(2001, 1, 1), "clock")]
+)
+async def test_a_certificate_for_another_host_or_time_is_refused(authority, name, until, words):
+    with Provider(steps(), tls=authority.serving(name, not_after=until)) as server:
+        failure = (await ask_with({"SSL_CERT_FILE": authority.path}, server.model(CHAT))).failure
+    assert failure.final and words in failure.remedy and server.requests == []
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "login"),
+    [
+        ("https_proxy", "http://u:p@{}", "u:p"),
+        ("HTTPS_PROXY", "u:p@ss/w#rd? %@{}/", "u:p@ss/w#rd? %"),
+        ("ALL_PROXY", '"HTTP://CORP\\u:p%40%3Aé@{}"\r', "CORP\\u:p@:é"),
+        ("all_proxy", "socks://me@corp:p@ss@{}", "me@corp:p@ss"),
+    ],
+)
+async def test_a_proxy_tunnels_the_request_and_never_sees_the_key(proxy, authority, variable, value, login):
+    proxy.login = login
+    env = {"ALL_PROXY": "odd://outranked", variable: value.format(proxy.address), "SSL_CERT_FILE": authority.path}
+    assert (await ask_with(env, REMOTE)).message.text == "done"
+    assert b"model.invalid" in proxy.heads[0] and KEY.encode() not in proxy.heads[0]
+
+
+async def test_a_proxy_may_speak_tls_itself(secure, authority):
+    async with proxying(secure.url, authority.serving("127.0.0.1")) as proxy:
+        env = {"HTTPS_PROXY": f"https://u:p@{proxy.address}", "SSL_CERT_FILE": authority.path}
+        assert (await ask_with(env, REMOTE)).message.text == "done"
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+@pytest.mark.parametrize(
+    ("login", "offered", "remedy"),
+    [("", "Basic", "USER:PASSWORD"), ("u:secret@", "Basic", "Correct the user"), ("u:secret@", "NTLM", "takes NTLM")],
+)
+async def test_a_proxy_that_wants_a_login_says_which(proxy, scheme, login, offered, remedy):
+    proxy.offered = offered
+    model = Model("test", "m", CHAT, f"{scheme}://model.invalid/v1")
+    failure = (await ask_with({"ALL_PROXY": login + proxy.address}, model)).failure
+    assert failure.final and remedy in failure.remedy and "ALL_PROXY" in failure.message
+    assert "secret" not in str(failure)
+
+
+async def test_the_usual_slips_with_proxy_variables_are_named(provider, closed_port):
+    failure = (await ask_with({"HTTPS_PROXY": provider.url.replace("http", "https")}, REMOTE)).failure
+    assert failure.final and "Begin HTTPS_PROXY with http://" in failure.remedy
+    transport = Transport({"HTTP_PROXY": provider.url})
+    exchange = transport.open(f"https://model.invalid:{closed_port}", None, {}, 1, pinned=["127.0.0.1"])
+    with closing(exchange), pytest.raises(TransportError, match="set HTTPS_PROXY too"):
+        await exchange.read(float("inf"))
+    await transport.close()
 
 
 async def test_an_unusable_proxy_is_named_only_when_needed(provider, proxy, closed_port, monkeypatch):
@@ -136,6 +176,10 @@ async def test_an_unusable_proxy_is_named_only_when_needed(provider, proxy, clos
         ("a.example:80", "a.example", False),
         ("10.0.0.0/8", "10.1.2.3", True),
         ("10.0.0.0/8", "11.1.2.3", False),
+        ('"<local>;10.1.*"', "10.1.2.3", True),
+        ("10.1.*", "10.1.example", False),
+        ("10.*.*.*", "10.1.2.3", True),
+        ("https://a.example/v1", "a.example", True),
         ("[fd00::1]", "[fd00::1]", True),
         ("[fd00::1]:443", "[fd00::1]", True),
         ("fd00::/8", "[fd00::2]", True),

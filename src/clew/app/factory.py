@@ -99,6 +99,8 @@ async def create_session(
         resources.push_async_callback(session.close)
         session.asker = asker and _one_at_a_time(asker)
         session.stays_open = False  # not before its caller has it
+        if session.model.base_url.startswith("https:"):
+            notices += models.client.transport.authorities.problems
 
         policy = sandbox_policy(cwd, folder, settings.sandbox, env)
         policy = replace(policy, network=allow_network or policy.network, secret_env=models.key_variables)

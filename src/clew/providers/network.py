@@ -1,29 +1,48 @@
-"""What the environment says about reaching a host: through which proxy, and trusting which authorities."""
+"""What the environment says about reaching a host: directly, or through which proxy."""
 
-import os
+import re
 from collections.abc import Mapping
 
 from msgspec import Struct
 
-SYSTEM_FOLDER = "/etc/ssl/certs"
+_LOOPBACK = ("localhost", "127.0.0.0/8", "::1", "0.0.0.0")
 
 
 class Proxy(Struct, frozen=True):
     variable: str  # messages give this, since the URL may hold a password
     url: str
 
+    @property
+    def remedy(self) -> str:
+        return f"Correct {self.variable}, or list the host in NO_PROXY."
+
+
+class Route(Struct, frozen=True):
+    scheme: str
+    host: str
+    port: str
+    proxy: Proxy | None
+    env: Mapping[str, str]
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}" + (f" through the proxy in {self.proxy.variable}" if self.proxy else "")
+
+
+def unquoted(value: str) -> str:
+    """Docker's and systemd's files of variables pass on the quotes and line ends that a shell would drop."""
+    return value.strip(" \t\r\n\xa0\u200b\ufeff\"'“”‘’")
+
 
 def proxy_for(env: Mapping[str, str], scheme: str, host: str, port: str) -> Proxy | None:
     names = (f"{scheme}_proxy", f"{scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
-    variable = next((name for name in names if env.get(name, "").strip()), None)
+    variable = next((name for name in names if unquoted(env.get(name, ""))), None)
     if variable is None:
         return None
-    listed = f"{env.get('no_proxy', '')},{env.get('NO_PROXY', '')}".lower().replace(",", " ").split()
+    listed = re.findall(r"[^\s,;\"']+", f"{env.get('no_proxy', '')},{env.get('NO_PROXY', '')}".lower())
     host = host.lower().strip("[]").rstrip(".")
-    if any(covers(rule, host, port) for rule in ("localhost", "127.0.0.0/8", "::1", "0.0.0.0", *listed)):
+    if any(covers(rule, host, port) for rule in (*_LOOPBACK, *map(_as_rule, listed))):
         return None
-    # Desktops write `socks` and mean version 5, where curl would take it for 4.
-    return Proxy(variable, env[variable].strip().replace("socks://", "socks5h://", 1))
+    return Proxy(variable, _as_url(unquoted(env[variable])))
 
 
 def covers(rule: str, host: str, port: str) -> bool:
@@ -39,8 +58,21 @@ def covers(rule: str, host: str, port: str) -> bool:
         return rule == "*" or f".{host}".endswith("." + rule.lstrip("*").strip("."))
 
 
-def authorities(env: Mapping[str, str]) -> tuple[str | None, str | None]:
-    """A bundle of certificates and a folder of them. With neither, pycurl finds the system's store by itself."""
-    bundle = env.get("SSL_CERT_FILE") or env.get("CURL_CA_BUNDLE")
-    # As in OpenSSL, a bundle of private authorities leaves the system's folder trusted.
-    return bundle, env.get("SSL_CERT_DIR") or (SYSTEM_FOLDER if bundle and os.path.isdir(SYSTEM_FOLDER) else None)
+def _as_rule(entry: str) -> str:
+    """People also list whole URLs, and ranges as Windows and Java write them: `10.*`."""
+    if re.fullmatch(r"(\d+\.){1,3}\*(\.\*)*", entry):
+        numbers = entry.rstrip(".*").split(".")
+        return f"{'.'.join([*numbers, '0', '0', '0'][:4])}/{8 * len(numbers)}"
+    return entry.partition("://")[2].partition("/")[0] or entry
+
+
+def _as_url(given: str) -> str:
+    """With a scheme, and with the password escaped, whether or not its owner did that."""
+    from urllib.parse import quote, unquote_to_bytes
+
+    scheme, rest = given.split("://", 1) if re.match(r"\w+://", given) else ("http", given)
+    login, at, address = rest.rpartition("@")
+    parts = unquote_to_bytes(login.encode(errors="surrogateescape")).split(b":", 1)
+    # Desktops write `socks` and mean version 5, where curl would take it for 4.
+    scheme = "socks5h" if scheme.lower() == "socks" else scheme.lower()
+    return f"{scheme}://{':'.join(quote(part, safe='') for part in parts)}{at}{address}"

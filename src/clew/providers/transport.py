@@ -5,17 +5,18 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from functools import cached_property
 
 import pycurl  # type: ignore[import-untyped]
 from msgspec import Struct
 
-from clew.providers.network import Proxy, authorities, proxy_for
+from clew.providers.certificates import Authorities, authorities
+from clew.providers.network import Route, proxy_for
 from clew.schema.failures import ErrorClass, Failure
 
 CONNECT_TIMEOUT = 30  # seconds
 FETCH_LIMIT = 32 << 20  # bytes
 READ_SIZE = 1 << 17  # parsing takes several times the memory of its input, so a burst is handed on in parts
-SOCKS_FAILED = 97  # CURLE_PROXY, which pycurl does not name
 
 
 class TransportError(Exception):
@@ -24,12 +25,8 @@ class TransportError(Exception):
         self.failure = failure
 
 
-def transient(message: str) -> TransportError:
-    return TransportError(Failure(ErrorClass.TRANSIENT, message))
-
-
-def hopeless(message: str, remedy: str, kind: ErrorClass = ErrorClass.INVALID) -> TransportError:
-    return TransportError(Failure(kind, message, remedy=remedy, final=True))
+def hopeless(message: str, remedy: str) -> TransportError:
+    return TransportError(Failure(ErrorClass.INVALID, message, remedy=remedy, final=True))
 
 
 class Response(Struct, frozen=True):
@@ -41,6 +38,10 @@ class Transport:
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
         self._multi: pycurl.AsyncCurlMulti | None = None
+
+    @cached_property
+    def authorities(self) -> Authorities:
+        return authorities(self._env)
 
     def open(
         self, url: str, body: bytes | None, headers: Mapping[str, str], limit: int, pinned: Sequence[str] = ()
@@ -72,7 +73,7 @@ class Transport:
         if scheme == "https" or proxy:
             self._trust(curl)
         self._multi = self._multi or pycurl.AsyncCurlMulti()
-        return Exchange(self._multi, curl, f"{host}:{port}", proxy, limit)
+        return Exchange(self._multi, curl, Route(scheme, host, port, proxy, self._env), limit)
 
     async def fetch(
         self, url: str, *, body: bytes | None = None, headers: Mapping[str, str] | None = None, timeout: float
@@ -90,11 +91,12 @@ class Transport:
             await multi.aclose()
 
     def _trust(self, curl: pycurl.Curl) -> None:
-        options = ((pycurl.CAINFO, pycurl.PROXY_CAINFO), (pycurl.CAPATH, pycurl.PROXY_CAPATH))
-        for path, (for_server, for_proxy) in zip(authorities(self._env), options, strict=True):
-            if path:
-                curl.setopt(for_server, _encoded(path))
-                curl.setopt(for_proxy, _encoded(path))
+        if pem := self.authorities.pem:
+            curl.setopt(pycurl.CAINFO_BLOB, pem)
+            curl.setopt(pycurl.PROXY_CAINFO_BLOB, pem)
+        if folder := self.authorities.folder:
+            curl.setopt(pycurl.CAPATH, folder)
+            curl.setopt(pycurl.PROXY_CAPATH, folder)
         if sys.platform == "darwin":
             curl.setopt(pycurl.SSL_OPTIONS, pycurl.SSLOPT_NATIVE_CA)
 
@@ -102,12 +104,11 @@ class Transport:
 class Exchange:
     """One request in flight. `status` and `headers` are known once `read` has returned."""
 
-    def __init__(
-        self, multi: pycurl.AsyncCurlMulti, curl: pycurl.Curl, server: str, proxy: Proxy | None, limit: int
-    ) -> None:
+    def __init__(self, multi: pycurl.AsyncCurlMulti, curl: pycurl.Curl, route: Route, limit: int) -> None:
         self.status = 0
         self.headers: dict[str, str] = {}
-        self._multi, self._curl, self._server, self._proxy, self._room = multi, curl, server, proxy, limit
+        self._multi, self._curl, self._route, self._room = multi, curl, route, limit
+        self._logins: list[str] = []  # the kinds that a proxy offers
         self._arrived = bytearray()
         self._news = asyncio.Event()
         curl.setopt(pycurl.HEADERFUNCTION, self._on_header)
@@ -122,14 +123,16 @@ class Exchange:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):
                     await self._news.wait()
+        if self.status == 407 and self._route.proxy:  # for plain HTTP, curl takes this for the server's answer
+            raise self._explain(pycurl.E_OK)
         if self._arrived:
             part = bytes(self._arrived[:READ_SIZE])
             del self._arrived[:READ_SIZE]
             return part
         if not self._done.done():
-            raise transient(f"Timed out waiting for {self._server}.")
+            raise TransportError(Failure(ErrorClass.TRANSIENT, f"Timed out waiting for {self._route}."))
         if self._done.cancelled():
-            raise hopeless(f"The connection to {self._server} was closed by Clew.", "Send the request again.")
+            raise hopeless(f"The connection to {self._route} was closed by Clew.", "Send the request again.")
         if error := self._done.exception():
             raise self._explain(*error.args)
         return b""
@@ -148,6 +151,8 @@ class Exchange:
         elif ":" in text:
             name, _, value = text.partition(":")
             self.headers[name.lower()] = value.strip()
+            if name.lower() == "proxy-authenticate":
+                self._logins += value.split()[:1]
 
     def _on_data(self, data: bytes) -> int:
         self._room -= len(data)
@@ -158,27 +163,12 @@ class Exchange:
         return len(data)
 
     def _explain(self, code: int, detail: str = "") -> TransportError:
-        server, proxy = self._server, self._proxy
+        from clew.providers.diagnosis import diagnose
+
         if self._room < 0:
-            return hopeless(f"The answer from {server} is too large.", "Check the provider's base_url.")
-        if code in (pycurl.E_PEER_FAILED_VERIFICATION, pycurl.E_SSL_CACERT_BADFILE):
-            remedy = (
-                "Set SSL_CERT_FILE to a PEM file with its authority's certificate, or add that to the system store."
-            )
-            return hopeless(f"The certificate of {server} could not be verified: {detail}.", remedy)
-        unreachable = code in (pycurl.E_COULDNT_RESOLVE_HOST, pycurl.E_COULDNT_CONNECT, pycurl.E_UNSUPPORTED_PROTOCOL)
-        if proxy:
-            detail = detail.replace(proxy.url, proxy.variable)
-            tunnel = self._curl.getinfo(pycurl.HTTP_CONNECTCODE)
-            if tunnel < 500 and (
-                unreachable or tunnel >= 300 or code in (pycurl.E_COULDNT_RESOLVE_PROXY, SOCKS_FAILED)
-            ):
-                remedy = f"Correct {proxy.variable}, or list the host in NO_PROXY."
-                return hopeless(f"Cannot reach {server} through the proxy in {proxy.variable}: {detail}.", remedy)
-        elif unreachable or "wrong version number" in detail:
-            remedy = "Check the provider's base_url, that its server is running, and the network."
-            return hopeless(f"Cannot reach {server}: {detail}.", remedy, ErrorClass.TRANSIENT)  # for a fallback
-        return transient(f"The connection to {server} failed: {detail}.")
+            return hopeless(f"The answer from {self._route} is too large.", "Check the provider's base_url.")
+        proxy_status = 407 if self.status == 407 else self._curl.getinfo(pycurl.HTTP_CONNECTCODE)
+        return TransportError(diagnose(self._route, code, detail, proxy_status, self._logins))
 
 
 def _address(url: str) -> tuple[str, str, str]:

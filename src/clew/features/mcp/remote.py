@@ -1,7 +1,6 @@
 """A server reached over HTTP, and the OAuth login to it."""
 
 import asyncio
-import ssl
 import subprocess
 import sys
 import threading
@@ -17,7 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from clew.extension.api import ExtensionAPI
 from clew.features.mcp.config import ServerConfig, expanded
-from clew.providers.network import authorities, proxy_for
+from clew.features.mcp.routing import Router
 from clew.schema.failures import ClewError
 from clew.workspace.sandbox.programs import own_environment
 
@@ -76,14 +75,10 @@ class Remote:
 
     def _http(self, headers: Any = None, timeout: Any = None, auth: Any = None) -> httpx2.AsyncClient:
         """With the proxy and authorities that providers get. Calls have their own time limit."""
-        url, env = httpx2.URL(self._url), self._api.env
-        proxy = proxy_for(env, url.scheme, url.host, str(url.port or (443 if url.scheme == "https" else 80)))
-        bundle, folder = authorities(env)
         return httpx2.AsyncClient(
             headers=headers,
             auth=auth,
             timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None),
-            proxy=(proxy.url if "://" in proxy.url else f"http://{proxy.url}") if proxy else None,
-            verify=ssl.create_default_context(cafile=bundle, capath=folder) if bundle or folder else True,
+            transport=Router(self._api.env),
             trust_env=False,
         )
