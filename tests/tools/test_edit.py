@@ -1,6 +1,8 @@
 import json
 import os
+import tracemalloc
 import unicodedata
+from unittest.mock import patch
 
 import pytest
 from hypothesis import assume, given
@@ -146,14 +148,28 @@ async def test_the_preview_is_the_diff_that_the_edit_then_makes(bench):
     assert (await bench.result("edit", **call)).details == {"diff": preview, "patch": preview, "firstChangedLine": 2}
 
 
+async def test_a_bom_and_crlf_outlast_an_edit_and_then_a_write(bench):
+    assert await change(bench, "\ufeffa\r\nb\r\n", "a\nb\n", "x\ny\n") == "\ufeffx\r\ny\r\n".encode()
+    await bench("write", path="a", content="p\nq\n")
+    assert (bench.work / "a").read_bytes() == "\ufeffp\r\nq\r\n".encode()
+
+
+async def test_a_loose_match_leaves_other_lines_and_shows_the_true_diff(bench):
+    path = bench.put("a", "“q”\xa0x\n2\nthree\n")
+    result = await bench.result("edit", path="a", oldText="three \n", newText="3\n")
+    assert path.read_bytes() == "“q”\xa0x\n2\n3\n".encode()
+    assert result.details["diff"] == "--- a\n+++ a\n@@ -1,3 +1,3 @@\n “q”\xa0x\n 2\n-three\n+3\n"
+
+
 async def test_links_and_mode_survive(bench):
     path = bench.put("a", "one")
     path.chmod(0o755)
     (bench.work / "soft").symlink_to("a")
     await bench("edit", path="soft", oldText="one", newText="three")
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("three", 0o755)
     os.link(path, bench.work / "hard")
     await bench("edit", path="./hard", oldText="three", newText="two")
-    assert (bench.work / "soft").is_symlink()
+    assert (bench.work / "soft").is_symlink() and path.samefile(bench.work / "hard")
     assert (path.read_text(), path.stat().st_mode & 0o777) == ("two", 0o755)
     assert not os.listdir(bench.backups)
 
@@ -190,6 +206,7 @@ async def test_a_read_only_file_is_refused(bench):
     bench.put("a", "one").chmod(0o444)
     with pytest.raises(ClewError, match="read-only"):
         await bench("edit", path="a", oldText="one", newText="two")
+    assert (bench.work / "a").read_text() == "one"
 
 
 async def test_far_apart_edits_in_a_large_file_give_a_short_diff(bench):
@@ -199,3 +216,38 @@ async def test_far_apart_edits_in_a_large_file_give_a_short_diff(bench):
     result = await bench.result("edit", path="a", edits=edits)
     assert path.read_bytes().decode() == before.replace("line 5 é\r\nline 6", "x").replace("line 199990 ", "y")
     assert result.details["diff"].count("\n") == 21
+
+
+@given(
+    st.lists(st.sampled_from(["a", "b ", "’", "\u0a05\u0100", ""]), min_size=1, max_size=60),
+    st.sampled_from(["utf-8", "utf-16"]),
+    st.data(),
+)
+def test_an_edit_is_the_same_wherever_the_blocks_end(words, encoding, data):
+    lines = [f"{word}{n}{word}" for n, word in enumerate(words)]
+    before = data.draw(st.sampled_from(["\n", "\r\n"])).join(lines).encode(encoding)
+    spans = data.draw(st.lists(st.tuples(st.integers(0, len(lines) - 1), st.integers(1, 3)), min_size=1, max_size=3))
+    gap = data.draw(st.sampled_from(["\n", " \n"]))
+    edits = [(gap.join(lines[at : at + count]), f"new\nat {at}") for at, count in spans]
+
+    def outcome():
+        try:
+            return edited("a", before, edits)
+        except ClewError as error:
+            return str(error)
+
+    whole = outcome()
+    with patch("clew.workspace.blocks.SIZE", data.draw(st.integers(1, 40))):
+        assert outcome() == whole
+
+
+def test_a_large_file_is_never_held_as_text():
+    before = "😀\r\n".encode() + b"a line that is long enough to be quick\r\n" * 750_000 + b"the end\r\n"
+    tracemalloc.start()
+    try:
+        assert edited("a", before, [("the end\n", "x\n")]).line == 750_002
+        with pytest.raises(ClewError, match="Line 750002 has 'the end'"):
+            edited("a", before, [("the ends", "x")])
+        assert tracemalloc.get_traced_memory()[1] < 1.7 * len(before)
+    finally:
+        tracemalloc.stop()

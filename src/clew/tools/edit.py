@@ -8,7 +8,7 @@ from clew.schema.record import Record
 from clew.schema.text import parse_json, shorten, well_formed
 from clew.schema.tools import MAX_BYTES, Access, Invocation, Tool, ToolResult
 from clew.tools.desk import Desk, Original, work_on
-from clew.workspace.diffs import shared_length, unified_diff
+from clew.workspace.diffs import with_heading
 from clew.workspace.edits import edited
 from clew.workspace.paths import real_path
 
@@ -33,10 +33,8 @@ def edit_tool(desk: Desk) -> Tool[Edit]:
         path = real_path(desk.cwd, call.path)
         desk.require(path, "Check the path, or create the file with write.")
         original, name = Original.load(path), desk.name(path)
-        revision = edited(original.path, original.data, [(edit.old_text, edit.new_text) for edit in call.edits])
-        before, after = revision.before, revision.after
-        line = before.count("\n", 0, shared_length(before, 0, after, 0, min(len(before), len(after)))) + 1
-        return original, revision.data, unified_diff(name, before, after), line
+        result = edited(original.path, original.data, [(edit.old_text, edit.new_text) for edit in call.edits])
+        return original, result.data, with_heading(name, result.hunks), result.line
 
     async def run(call: Edit, _: Invocation) -> ToolResult:
         original, data, patch, line = await work_on(real_path(desk.cwd, call.path), lambda: plan(call))

@@ -53,14 +53,23 @@ def line_counts(before: str, after: str) -> tuple[int, int]:
 
 def unified_diff(name: str, before: str, after: str) -> str:
     """The diff as `patch` reads it; empty where the texts are equal."""
+    return with_heading(name, diff_hunks(before, after))
+
+
+def with_heading(name: str, hunks: str) -> str:
+    return f"--- {name}\n+++ {name}\n{hunks}" if hunks else ""
+
+
+def diff_hunks(before: str, after: str, line: int = 0, shift: int = 0) -> str:
+    """The texts may be parts of files, below `line` lines in the old one and `shift` more in the new."""
     hunks: list[list[Change]] = []
     for change in changes(before, after):
         if hunks and skip_lines(before, 2 * _CONTEXT, hunks[-1][-1].end) >= change.start:
             hunks[-1].append(change)
         else:
             hunks.append([change])
-    out = [f"--- {name}\n+++ {name}\n"] if hunks else []
-    counted = line = shift = 0
+    out: list[str] = []
+    counted = 0
     for hunk in hunks:
         top, bottom = line_start(before, hunk[0].start, _CONTEXT), skip_lines(before, _CONTEXT, hunk[-1].end)
         line, counted = line + before.count("\n", counted, top), top

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from clew.schema.failures import ClewError
 from clew.schema.text import well_formed
-from clew.workspace.diffs import changes
+from clew.workspace.blocks import Blocks, Excerpt, Mark
+from clew.workspace.diffs import changes, diff_hunks, shared_length
 from clew.workspace.lines import line_start, skip_lines, split_lines
 from clew.workspace.matching import locate
 from clew.workspace.text_files import Encoding, encoding_of, line_end, sniff
@@ -20,11 +21,19 @@ class Revision(Struct, frozen=True):
     data: bytes
 
 
+class Edited(Struct, frozen=True):
+    data: bytes
+    hunks: str  # of the diff
+    line: int  # the first that changes, from 1
+
+
 class _Splice(Struct, frozen=True, order=True):
-    start: int
+    start: int  # in the whole text
     end: int
     text: str
     edit: int
+    top: Mark  # the bounds of the excerpt that it lies in
+    bottom: Mark
 
 
 def rewritten(data: bytes, content: str) -> Revision:
@@ -39,41 +48,37 @@ def rewritten(data: bytes, content: str) -> Revision:
     return Revision(before, after, encoding.bom + after.encode(encoding.name, "replace"))
 
 
-def edited(path: Path, data: bytes, edits: Sequence[tuple[str, str]]) -> Revision:
+def edited(path: Path, data: bytes, edits: Sequence[tuple[str, str]]) -> Edited:
     """Replaces each old text by its new one. All other bytes are copied, and never encoded again."""
     encoding = encoding_of(path, data)
     try:
-        before = encoding.decode(data, encoding.errors)
-        splices = _splices(before, edits)
-        encoding.require("".join(splice.text for splice in splices), before)
-        after, result = _apply(data, before, splices, encoding)
-        # Bytes can join up with their neighbours into other characters.
-        if encoding.name != "utf-8" and encoding.decode(result, encoding.errors) != after:
-            raise UnicodeError
+        blocks = Blocks(data, encoding)
+        splices = _splices(blocks, edits)
+        encoding.require("".join(splice.text for splice in splices), blocks)
+        result = _apply(blocks, splices)
     except UnicodeError:
         cause = f"The file is not valid {encoding.name}, so this edit could damage it."
         raise ClewError(cause, "Convert it to UTF-8 first.") from None
-    if result == data:
+    if result.data == data:
         raise ClewError("The edits change nothing.", "Give a newText that differs by more than line ends.")
-    return Revision(before, after, result)
+    return result
 
 
-def _splices(text: str, edits: Sequence[tuple[str, str]]) -> list[_Splice]:
-    only_cr = "\n" not in text and "\r" in text
-    if only_cr:
-        text = text.replace("\r", "\n")
+def _splices(blocks: Blocks, edits: Sequence[tuple[str, str]]) -> list[_Splice]:
     splices = []
     for index, edit in enumerate(edits):
         old, new = (well_formed(part).removeprefix("\ufeff").replace("\r\n", "\n") for part in edit)
         try:
-            start, end = _span(text, old)
+            excerpt, start, end = _span(blocks, old)
         except ClewError as error:
             where = f"edits[{index}] failed, so none was applied. " if len(edits) > 1 else ""
             raise ClewError(where + error.cause, error.remedy) from None
+        text, above = excerpt.text, excerpt.start.chars
         nearby = text[line_start(text, start) : skip_lines(text, 1, max(start, end - 1))]
         ending = line_end(nearby if "\n" in nearby else text[line_start(text, start, 1) : start])
         new = _keep_unchanged_lines(text[start:end], old, new, ending)
-        splices.append(_Splice(start, end, new.replace("\n", "\r") if only_cr else new, index))
+        new = new.replace("\n", "\r") if blocks.only_cr else new
+        splices.append(_Splice(above + start, above + end, new, index, excerpt.start, excerpt.end))
     splices.sort()
     for first, second in pairwise(splices):
         if second.start < first.end:
@@ -81,14 +86,14 @@ def _splices(text: str, edits: Sequence[tuple[str, str]]) -> list[_Splice]:
     return splices
 
 
-def _span(text: str, old: str) -> tuple[int, int]:
+def _span(blocks: Blocks, old: str) -> tuple[Excerpt, int, int]:
     if not old:
         raise ClewError("oldText is empty.", "Give the text to replace, or use write for a whole file.")
-    if span := locate(text, old):
+    if span := locate(blocks, old):
         return span
     from clew.workspace.misses import miss
 
-    raise miss(text, old)
+    raise miss(blocks, old)
 
 
 def _keep_unchanged_lines(real: str, old: str, new: str, ending: str) -> str:
@@ -108,17 +113,43 @@ def _keep_unchanged_lines(real: str, old: str, new: str, ending: str) -> str:
     return "".join(parts + lines[line:]).removesuffix("\n").removesuffix("\r")
 
 
-def _apply(data: bytes, text: str, splices: list[_Splice], encoding: Encoding) -> tuple[str, bytes]:
-    def encode(part: str) -> bytes:
-        return part.encode(encoding.name, encoding.errors)
+def _apply(blocks: Blocks, splices: list[_Splice]) -> Edited:
+    data, pieces, hunks = memoryview(blocks.data), list[bytes | memoryview](), []
+    copied = shift = line = 0
+    for group in _by_excerpt(splices):
+        top, bottom = group[0].top, group[-1].bottom
+        before = blocks.decode(old := data[top.bytes : bottom.bytes])
+        after, new = _splice(blocks, old, before, group)
+        # Bytes can join up with their neighbours into other characters.
+        if blocks.encoding.name != "utf-8" and blocks.decode(b"".join(new)) != after:
+            raise UnicodeError
+        pieces += [data[copied : top.bytes], *new]
+        hunks.append(diff_hunks(before, after, top.lines, shift))
+        if hunks[-1] and not line:
+            same = shared_length(before, 0, after, 0, min(len(before), len(after)))
+            line = top.lines + before.count("\n", 0, same) + 1
+        copied, shift = bottom.bytes, shift + after.count("\n") - (bottom.lines - top.lines)
+    return Edited(b"".join([*pieces, data[copied:]]), "".join(hunks), line)
 
-    texts: list[str] = []
-    pieces: list[bytes | memoryview] = [encoding.bom]
-    at, byte = 0, len(encoding.bom)
+
+def _by_excerpt(splices: list[_Splice]) -> list[list[_Splice]]:
+    groups: list[list[_Splice]] = []
     for splice in splices:
-        kept = text[at : splice.start]
-        size = len(encode(kept))
+        if not groups or splice.top.bytes >= groups[-1][-1].bottom.bytes:
+            groups.append([])
+        groups[-1].append(splice)
+    return groups
+
+
+def _splice(blocks: Blocks, data: memoryview, text: str, group: list[_Splice]) -> tuple[str, list[bytes | memoryview]]:
+    """An excerpt's next text and bytes."""
+    texts: list[str] = []
+    pieces: list[bytes | memoryview] = []
+    at, byte, above = 0, 0, group[0].top.chars
+    for splice in group:
+        kept = text[at : splice.start - above]
+        size, at = len(blocks.encode(kept)), splice.end - above
         texts += [kept, splice.text]
-        pieces += [memoryview(data)[byte : byte + size], encode(splice.text)]
-        at, byte = splice.end, byte + size + len(encode(text[splice.start : splice.end]))
-    return "".join([*texts, text[at:]]), b"".join([*pieces, memoryview(data)[byte:]])
+        pieces += [data[byte : byte + size], blocks.encode(splice.text)]
+        byte += size + len(blocks.encode(text[splice.start - above : at]))
+    return "".join([*texts, text[at:]]), [*pieces, data[byte:]]

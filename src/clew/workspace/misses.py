@@ -6,23 +6,36 @@ from itertools import islice, zip_longest
 
 from clew.schema.failures import ClewError
 from clew.schema.text import shorten, well_formed
+from clew.workspace.blocks import Blocks, Excerpt
 from clew.workspace.diffs import shared_length
 from clew.workspace.lines import skip_lines
 from clew.workspace.matching import occurrences
 
 
-def miss(text: str, old: str) -> ClewError:
+def miss(blocks: Blocks, old: str) -> ClewError:
     wanted = old.removesuffix("\n").split("\n")
+    excerpt = _likeliest(blocks, wanted)
+    text = excerpt.text
     first = _nearest(text, wanted)
     if first is None:
         return ClewError("The text is not in the file, nor is anything like it.", "Read the file again.")
     top = skip_lines(text, first)
     real = text[top : skip_lines(text, len(wanted), top)].replace("\r\n", "\n").removesuffix("\n")
+    first += excerpt.start.lines
     shown = well_formed(shorten(real, 3000))
     return ClewError(
         f"The text is not in the file. {_difference(real.split(chr(10)), wanted, first + 1)}",
         f"Copy it exactly from the nearest lines, which start at line {first + 1}:\n{shown}",
     )
+
+
+def _likeliest(blocks: Blocks, wanted: list[str]) -> Excerpt:
+    """The surroundings of the block that holds most of the longest wanted lines and words."""
+    lines = sorted((line.strip() for line in wanted), key=len, reverse=True)[:8]
+    clues = lines + sorted(" ".join(lines).split(), key=len, reverse=True)[:8]
+    scores = [sum(len(clue) for clue in clues if clue in text) for text in blocks] or [0]
+    marks = blocks.marks[scores.index(max(scores)) :][:2]
+    return blocks.around(marks[0].lines - len(wanted), marks[-1].lines + len(wanted))
 
 
 def _nearest(text: str, wanted: list[str]) -> int | None:

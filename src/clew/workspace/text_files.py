@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Container
 from pathlib import Path
 
 from msgspec import Struct
@@ -36,7 +37,7 @@ class Encoding(Struct, frozen=True):
     def decode(self, data: bytes, errors: str = "replace") -> str:
         return str(memoryview(data)[len(self.bom) :], self.name, errors)
 
-    def require(self, new: str, present: str) -> None:
+    def require(self, new: str, present: Container[str]) -> None:
         """Refuses new text that this encoding cannot hold, or whose bytes would depend on a guess."""
         if self.name.startswith("utf-"):
             return
@@ -61,11 +62,9 @@ def sniff(data: bytes, *, whole: bool = True) -> Encoding | None:
         return _detect(data[:_SAMPLE])
     if data.isascii():
         return Encoding()
-    try:
-        codecs.utf_8_decode(data, "strict", whole)
+    if (invalid := _first_invalid(data, whole)) is None:
         return Encoding()
-    except UnicodeDecodeError as error:
-        start = max(0, error.start - _SAMPLE)
+    start = max(0, invalid - _SAMPLE)
     # Code would drown out the few words that tell encodings apart, so only their lines and declarations count.
     lines = data[start : start + 16 * _SAMPLE].split(b"\n")
     declared = [line for line in lines[:10] if line.isascii() and re.search(rb"coding[:=]|charset=", line)]
@@ -74,6 +73,17 @@ def sniff(data: bytes, *, whole: bool = True) -> Encoding | None:
     if len(text) - len(text.encode("ascii", "ignore")) > 4 * text.count("\ufffd"):
         return Encoding()  # UTF-8 with a few damaged bytes
     return _detect(sample)
+
+
+def _first_invalid(data: bytes, whole: bool) -> int | None:
+    """Where the bytes stop being UTF-8. It goes by parts, so that the text is never held whole."""
+    at = 0
+    try:
+        while size := codecs.utf_8_decode(data[at : at + _SAMPLE], "strict", whole and at + _SAMPLE >= len(data))[1]:
+            at += size
+    except UnicodeDecodeError as error:
+        return at + error.start
+    return None
 
 
 def _detect(sample: bytes) -> Encoding | None:
