@@ -1,6 +1,6 @@
 """The one table of what a user can ask of a session, from which every interface derives its own form."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar, get_type_hints
 
 from msgspec import Struct
@@ -48,6 +48,8 @@ class Command(Struct, frozen=True):
 class Commands:
     def __init__(self) -> None:
         self._table: dict[str, Command] = {}
+        # Asked at each use, for the commands that come and go with a user's files. They give way to all others.
+        self.finders: list[Callable[[], Iterable[Command]]] = []
 
     def add(self, name: str) -> Callable[[Handler], Handler]:
         def register(run: Handler) -> Handler:
@@ -58,17 +60,21 @@ class Commands:
 
         return register
 
-    def __iter__(self) -> Iterator[Command]:
-        return iter(self._table.values())
-
-    def __contains__(self, name: str) -> bool:
+    def is_fixed(self, name: str) -> bool:
         return name in self._table
 
+    def __iter__(self) -> Iterator[Command]:
+        yield from self._table.values()
+        yield from (command for find in self.finders for command in find() if command.name not in self._table)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._table or any(command.name == name for command in self)
+
     def __getitem__(self, name: str) -> Command:
-        if name not in self._table:
-            remedy = f"The commands are: {', '.join(sorted(self._table))}."
-            raise ClewError(f"There is no command named {name!r}.", remedy, code="not_found")
-        return self._table[name]
+        if found := self._table.get(name) or next((command for command in self if command.name == name), None):
+            return found
+        remedy = f"The commands are: {', '.join(sorted(command.name for command in self))}."
+        raise ClewError(f"There is no command named {name!r}.", remedy, code="not_found")
 
     async def call(self, name: str, /, **arguments: Any) -> Any:
         command = self[name]
