@@ -1,6 +1,7 @@
 import pytest
 
 from clew.context.estimate import estimate_tokens
+from clew.frontends.slash import interpret
 from support.customising import put, said
 from support.running import notices
 from support.toolbox import User, fails, run_calls, succeeds
@@ -117,3 +118,25 @@ async def test_a_template_takes_its_words(machine, body, words, prompt):
     async with await machine.session() as session:
         assert session.commands["t"].summary == "Try [a] [b]"
         assert (await session.commands.call("t", arguments=words)).text == prompt
+
+
+@pytest.mark.parametrize(("file", "name"), [("prompts/new.md", "new"), ("skills/new/SKILL.md", "skill:new")])
+async def test_a_command_comes_changes_and_goes_with_its_file(machine, file, name):
+    async with await machine.session() as session:
+        for text in ("First", "The second"):
+            path = put(machine.home / file, text)
+            assert text in await interpret(f"/{name}", session.commands, session.commands.call)
+            assert [command.summary.strip() for command in session.commands if command.name == name] == [text]
+        path.unlink()
+        assert name not in session.commands
+
+
+async def test_a_folder_of_skills_that_is_not_there_is_named(machine):
+    machine.configure(extra='[extensions.skills]\nfolders = ["~/typo"]')
+    skill(machine.home / "skills", "good")
+    (machine.home / "skills/moved").symlink_to("gone")
+    async with await machine.session() as session:
+        await session.prompt("hi")
+        assert "skill:good" in session.commands
+    moved, typo = notices(session, "skills")
+    assert "moved: It is a link to" in moved and "typo: No such file" in typo

@@ -13,6 +13,7 @@ from msgspec import Struct
 from clew.schema.arguments import schema_of
 from clew.schema.failures import ClewError
 from clew.schema.text import well_formed_json
+from clew.workspace.files import explained
 from clew.workspace.text_files import read_text
 
 MAX_BYTES = 1 << 20
@@ -23,12 +24,16 @@ T = TypeVar("T", bound=Struct)
 _FLAGS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
-def markdown_files(folder: Path) -> list[Path]:
+def markdown_files(folder: Path, report: Callable[[str], None] = lambda problem: None) -> list[Path]:
     """Without a README, and what editors and macOS leave beside a file."""
-    with suppress(OSError):
-        names = [name for name in sorted(os.listdir(folder)) if name.lower().endswith(".md") and name[0] not in ".~#"]
-        return [folder / name for name in names if name.lower() != "readme.md"]
-    return []
+    try:
+        with explained("list", folder):
+            names = sorted(os.listdir(folder))
+    except ClewError as error:
+        report(f"Skipped a folder. {error}")
+        return []
+    names = [name for name in names if name.lower().endswith(".md") and name[0] not in ".~#"]
+    return [folder / name for name in names if name.lower() != "readme.md"]
 
 
 def read(path: Path, kind: type[T]) -> tuple[T, str]:
@@ -76,12 +81,13 @@ def survey(paths: Iterable[Path], kind: type[T], cache: Path, report: Callable[[
     found, changed = {}, False
     for path in paths:
         try:
-            status, key = os.stat(path), os.fsencode(path).decode(errors="backslashreplace")
+            with explained("read", path):
+                status, key = os.stat(path), os.fsencode(path).decode(errors="backslashreplace")
             stamp = f"{status.st_ctime_ns} {status.st_size} {status.st_ino} {kind.__struct_fields__}"
             if key not in known or known[key][0] != stamp:
                 known[key], changed = (stamp, read(path, kind)[0]), True
             found[path] = known[key][1]
-        except (ClewError, OSError) as error:
+        except ClewError as error:
             report(f"Skipped a file. {error}")
     if changed:
         with suppress(OSError):  # a torn or missing cache only costs time

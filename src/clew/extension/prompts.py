@@ -3,8 +3,7 @@
 import re
 from collections.abc import Callable
 
-from clew.extension.api import ExtensionAPI
-from clew.schema.commands import Arguments, SendPrompt
+from clew.schema.commands import Arguments, Command, SendPrompt
 
 # A quote counts only around a whole word, so that an apostrophe or a backslash is plain text.
 _WORD = r"""(?s)(["'])(.*?)\1(?!\S)|(\S+)"""
@@ -15,12 +14,12 @@ class PromptArguments(Arguments, frozen=True):
     arguments: str = ""
 
 
-def add_prompt_command(api: ExtensionAPI, name: str, summary: str, expand: Callable[[str], str]) -> None:
+def prompt_command(name: str, summary: str, expand: Callable[[str], str]) -> Command:
     async def run(given: PromptArguments) -> SendPrompt:
         return SendPrompt(expand(given.arguments))
 
     run.__doc__ = summary
-    api.command(name)(run)
+    return Command(name, run)
 
 
 def split_words(text: str) -> list[str]:

@@ -1,12 +1,15 @@
 """Prompt templates: `prompts/NAME.md` is the command `/NAME`."""
 
 import re
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 from msgspec import Struct
 
 from clew.extension.api import ExtensionAPI
+from clew.schema.commands import Command
+from clew.schema.text import well_formed
 
 _PLACEHOLDER = r"\$(\d{1,3}(?!\d)|@|ARGUMENTS\b)|\$\{(\d{1,3}|@|ARGUMENTS)(?::-([^{}]*)|:(\d{1,3})(?::(\d{1,3}))?)?\}"
 
@@ -18,21 +21,29 @@ class Template(Struct, frozen=True):
 
 
 def install(api: ExtensionAPI) -> None:
+    find = partial(_commands, api, cache(api.tell_user))  # each thing is told once, however often it is met
+    find()  # so that a bad file is named at the start
+    api.session.commands.finders.append(find)
+
+
+def _commands(api: ExtensionAPI, complain: Callable[[str], None]) -> list[Command]:
     if not (folders := api.folders("prompts")):
-        return
+        return []
     from clew.extension.front_matter import markdown_files, survey
-    from clew.extension.prompts import add_prompt_command
+    from clew.extension.prompts import prompt_command
 
     paths: dict[str, Path] = {}
-    for path in (path for folder in folders for path in markdown_files(folder)):
-        paths.setdefault("-".join(path.stem.split()), path)
-    templates = survey(paths.values(), Template, api.home / "cache" / "prompts.json", api.tell_user)
+    for path in (path for folder in folders for path in markdown_files(folder, complain)):
+        paths.setdefault("-".join(well_formed(path.stem).split()), path)
+    templates = survey(paths.values(), Template, api.home / "cache" / "prompts.json", complain)
+    commands = []
     for name, path in paths.items():
-        if name in api.session.commands:
-            api.tell_user(f"Skipped the template {path}, since /{name} is a command already. Rename the file.")
+        if api.session.commands.is_fixed(name):
+            complain(f"Skipped the template {path}, since /{name} is a command already. Rename the file.")
         elif template := templates.get(path):
             summary = f"{template.description or template.opening} {template.argument_hint}"
-            add_prompt_command(api, name, summary, partial(_expand, path))
+            commands.append(prompt_command(name, summary, partial(_expand, path)))
+    return commands
 
 
 def _expand(path: Path, given: str) -> str:

@@ -16,6 +16,7 @@ _REMEDIES = {
     errno.ENOTDIR: "Check the path: a file stands where it needs a folder.",
     errno.EACCES: "Check the permissions of the file and its folders.",
     errno.ENOSPC: "Free some disk space.",
+    errno.EFBIG: "Make it smaller, or split it.",
 }
 
 
@@ -27,8 +28,10 @@ def explained(verb: str, path: Path) -> Iterator[None]:
             raise OSError(errno.EINVAL, "Its name holds a NUL character")
         yield
     except OSError as error:
-        cause = well_formed(f"Cannot {verb} {path}: {error.strerror or error}.")
-        raise ClewError(cause, _REMEDIES.get(error.errno or 0, "")) from error
+        reason = error.strerror or error
+        if error.errno == errno.ENOENT and os.path.islink(path):
+            reason = f"It is a link to {os.path.realpath(path)}, which does not exist"
+        raise ClewError(well_formed(f"Cannot {verb} {path}: {reason}."), _REMEDIES.get(error.errno or 0, "")) from error
 
 
 def status_of(path: Path) -> os.stat_result | None:
@@ -83,7 +86,7 @@ def replace_file(path: Path, data: bytes | Iterable[bytes], mode: int | None, ke
             file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             if old:
-                _inherit(descriptor, path, old)
+                inherit(descriptor, path, old)
             if mode is not None:
                 os.fchmod(descriptor, mode)
             os.fsync(descriptor)
@@ -99,7 +102,7 @@ def replace_file(path: Path, data: bytes | Iterable[bytes], mode: int | None, ke
             os.close(folder)
 
 
-def _inherit(descriptor: int, path: Path, old: os.stat_result) -> None:
+def inherit(descriptor: int, path: Path, old: os.stat_result) -> None:
     """Takes over owner, group and extended attributes, each as far as the system allows."""
     for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
         with suppress(OSError):

@@ -1,6 +1,7 @@
 """Skills: instructions, with their files, that the model loads when a task calls for them."""
 
 import os
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +11,7 @@ from msgspec import Meta, Struct
 from clew.extension.api import ExtensionAPI
 from clew.extension.listing import keep_listing
 from clew.extension.sources import SHARED_SKILLS, shared_skills
+from clew.schema.commands import Command
 from clew.schema.tools import Tool
 
 if TYPE_CHECKING:
@@ -38,8 +40,12 @@ def install(api: ExtensionAPI) -> None:
     async def load() -> list[Tool[Any]]:
         return [library().read(_folders(api, settings)).tool]
 
-    if folders := _folders(api, settings):
-        library().read(folders)  # for their commands
+    def commands() -> Iterable[Command]:
+        folders = _folders(api, settings)
+        return library().read(folders).commands() if folders else ()
+
+    commands()  # so that a bad file is named at the start
+    api.session.commands.finders.append(commands)
     api.shelve("skill", "load a skill's instructions", load)
     keep_listing(api, listing)
 

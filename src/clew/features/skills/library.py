@@ -3,21 +3,22 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from stat import S_ISDIR
 from typing import Self
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from clew.context.estimate import estimate_tokens
 from clew.extension.api import ExtensionAPI
 from clew.extension.front_matter import markdown_files, read, survey
-from clew.extension.prompts import add_prompt_command, split_words
+from clew.extension.prompts import prompt_command, split_words
+from clew.schema.commands import Command
 from clew.schema.failures import ClewError, did_you_mean
 from clew.schema.text import well_formed
 from clew.schema.tools import MAX_BYTES, Access, Invocation, Tool, ToolResult
+from clew.workspace.files import explained
 
 MAX_DEPTH = 5
 MAX_FOLDERS = 5000
@@ -45,13 +46,14 @@ class Skills:
         self._api = api
         self._complain = cache(api.tell_user)  # each thing once, however often the folders are read
         self._paths: dict[str, Path] = {}
-        self._offered: dict[str, Skill] = {}
+        self._about: dict[str, str] = {}
+        self._offered: dict[str, str] = {}  # those that the model may load
 
     def read(self, folders: list[Path]) -> Self:
-        """Takes the skills that are there now, and gives each new one a command. The first of a name counts."""
-        api, self._paths, self._offered = self._api, {}, {}
+        """Takes the skills that are there now. The first of a name counts."""
+        api, self._paths, self._about, self._offered = self._api, {}, {}, {}
         seen: set[tuple[int, int]] = set()
-        paths = [path for folder in folders for path in _skill_files(folder, seen)]
+        paths = [path for folder in folders for path in self._files(folder, seen)]
         for path, skill in survey(paths, Skill, api.home / "cache" / "skills.json", self._complain).items():
             own_name = path.parent.name if path.stem.lower() == "skill" else path.stem
             name = "-".join((skill.name or own_name).lower().split())
@@ -61,12 +63,37 @@ class Skills:
             elif not about:
                 self._complain(f"Skipped the skill {path}, which is empty.")
             elif name not in self._paths:
-                self._paths[name] = path
+                self._paths[name], self._about[name] = path, about
                 if not skill.disable_model_invocation:
-                    self._offered[name] = replace(skill, description=about)
-                if f"skill:{name}" not in api.session.commands:
-                    add_prompt_command(api, f"skill:{name}", about, partial(self._expand, name))
+                    self._offered[name] = about
         return self
+
+    def commands(self) -> Iterator[Command]:
+        for name, about in self._about.items():
+            yield prompt_command(f"skill:{name}", about, partial(self._expand, name))
+
+    def _files(self, folder: Path, seen: set[tuple[int, int]], depth: int = 0) -> Iterator[Path]:
+        """A folder with a SKILL.md is one skill. At the top, so is each Markdown file."""
+        try:
+            with explained("list", folder):
+                status = os.stat(folder)
+                if (status.st_dev, status.st_ino) in seen or (depth and not S_ISDIR(status.st_mode)):
+                    return
+                names = sorted(os.listdir(folder))
+        except ClewError as error:
+            if not (depth == 1 and folder.suffix.lower() == ".md"):  # which is named as a file
+                self._complain(f"Skipped a folder of skills. {error}")
+            return
+        seen.add((status.st_dev, status.st_ino))
+        if len(seen) > MAX_FOLDERS:
+            self._complain(f"Looked for skills in the first {MAX_FOLDERS:,} folders only. Move others away.")
+        elif own := next((name for name in names if name.lower() == "skill.md"), None):
+            yield folder / own
+        elif depth < MAX_DEPTH:
+            yield from () if depth else markdown_files(folder)
+            for name in names:
+                if name[0] != "." and name != "node_modules":
+                    yield from self._files(folder / name, seen, depth + 1)
 
     def listing(self, tokens: int) -> str:
         """Descriptions give way, evenly, before any name does."""
@@ -83,7 +110,7 @@ class Skills:
         return text
 
     def _lines(self, width: int) -> list[str]:
-        return [f"{name}: {skill.description[:width]}" if width else name for name, skill in self._offered.items()]
+        return [f"{name}: {about[:width]}" if width else name for name, about in self._offered.items()]
 
     def _expand(self, name: str, given: str) -> str:
         if name not in self._paths:
@@ -110,24 +137,6 @@ class Skills:
         if len(text := self._expand(call.name, call.arguments)) > MAX_BYTES:
             text = f"{text[:MAX_BYTES]}\n[The skill goes on. Read the rest from its location.]"
         return ToolResult.of(text)
-
-
-def _skill_files(folder: Path, seen: set[tuple[int, int]], depth: int = 0) -> Iterator[Path]:
-    """A folder with a SKILL.md is one skill. At the top, so is each Markdown file."""
-    with suppress(OSError):
-        status = os.stat(folder)
-        if (status.st_dev, status.st_ino) in seen or len(seen) > MAX_FOLDERS or depth > MAX_DEPTH:
-            return
-        seen.add((status.st_dev, status.st_ino))
-        names = sorted(os.listdir(folder))
-        if own := next((name for name in names if name.lower() == "skill.md"), None):
-            yield folder / own
-            return
-        if not depth:
-            yield from markdown_files(folder)
-        for name in names:
-            if name[0] != "." and name != "node_modules":
-                yield from _skill_files(folder / name, seen, depth + 1)
 
 
 def _filled(skill: Skill, body: str, given: str) -> str:
