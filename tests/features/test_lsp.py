@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -40,7 +41,7 @@ def project(machine):
 @pytest.fixture
 def toy(machine):
     command = json.dumps([sys.executable, str(Path(__file__).parents[1] / "support/language_server.py")])
-    server = f'[extensions.lsp.servers.toy]\ncommand = {command}\nextensions = [".toy"]'
+    server = f'[extensions.lsp.servers.toy]\ncommand = {command}\nextensions = [".toy"]\nsettings = {{a = 1}}'
     machine.configure(extra=f"[extensions.lsp]\ntimeout = 2\ndiagnostics_wait = 1\n{server}")
     (machine.work / "a.toy").write_text("fine\ncrash\nhang\nconfined\nbad old\n")
     return machine
@@ -192,6 +193,54 @@ async def test_pushed_problems_are_attached_and_silence_does_not_hold_up_an_edit
         assert await succeeds(session, "edit", **edit("a.toy", "hang", "bad silence")[1]) == "Edited a.toy at line 3."
 
 
+async def test_pushed_problems_follow_a_change_in_another_file(toy):
+    (toy.work / "a.toy").write_text("needs b.toy\n")
+    async with await toy.session() as session:
+        assert await succeeds(session, "lsp", action="diagnostics", path="a.toy") == "1:1 error: needs b.toy"
+        (toy.work / "b.toy").write_text("fine\n")
+        assert await succeeds(session, "lsp", action="diagnostics", path="a.toy") == "No errors or warnings."
+
+
+async def test_a_rename_that_comes_in_several_parts_is_made_whole(toy):
+    (toy.work / "a.toy").write_text("old\nfine\nold\n")
+    async with await toy.session() as session:
+        said = await succeeds(session, "lsp", action="rename", path="a.toy", line=1, column=1, new_name="new")
+    assert (said, (toy.work / "a.toy").read_text()) == ("Renamed to new in a.toy (2).", "new\nfine\nnew\n")
+
+
+async def test_a_server_gets_its_settings_saves_refusals_and_shutdown_as_the_protocol_has_them(toy):
+    async with await toy.session(permissions="full") as session:
+        await succeeds(session, "lsp", action="hover", path="a.toy", line=1, column=1)
+        (toy.work / "a.toy").write_text("heard\nhuge")
+        *first, saved = json.loads(await succeeds(session, "lsp", action="hover", path="a.toy", line=1, column=1))
+        assert sorted(first, key=str) == [-32601, {"settings": {"a": 1}}] and saved["text"] == "heard\nhuge"
+        assert "over 64 MB" in await fails(session, "lsp", action="hover", path="a.toy", line=2, column=1)
+        await succeeds(session, "lsp", action="diagnostics", path="a.toy")
+    assert (toy.work / "exited").exists()
+
+
+@pytest.mark.parametrize(
+    ("program", "user", "text", "used", "declaration"),
+    [
+        ("pyright-langserver", "a.py", "from b import f\nf(1)\n", "b.py", "def f(n: int): ...\n"),
+        ("gopls", "a.go", "package x\nfunc g() { f(1) }\n", "b.go", "package x\nfunc f(n int) {}\n"),
+        ("clangd", "a.c", '#include "b.h"\nvoid g(void) { f(1); }\n', "b.h", "void f(int n);\n"),
+    ],
+)
+async def test_real_servers_that_push_report_what_another_file_broke(machine, program, user, text, used, declaration):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not on PATH")
+    machine.configure(extra="[extensions.lsp.servers.ty]\nenabled = false")
+    for name, content in {user: text, used: declaration, "go.mod": "module x\ngo 1.21\n"}.items():
+        (machine.work / name).write_text(content)
+    async with await machine.session() as session:
+        for unrelated in "12":
+            (machine.work / "other.json").write_text(unrelated)
+            assert await succeeds(session, "lsp", action="diagnostics", path=user) == "No errors or warnings."
+        (machine.work / used).write_text(re.sub(r"\(.*\)", "(void)" if program == "clangd" else "()", declaration))
+        assert re.match(r"2:\d+ error", await succeeds(session, "lsp", action="diagnostics", path=user))
+
+
 @pytest.mark.skipif(not shutil.which("typescript-language-server"), reason="typescript-language-server is not on PATH")
 def test_typescript_answers_renames_and_reports(machine):
     (machine.work / "tsconfig.json").write_text('{"compilerOptions": {"strict": true, "lib": ["es5"], "types": []}}')
@@ -202,7 +251,7 @@ def test_typescript_answers_renames_and_reports(machine):
         machine,
         lsp("definition", path="main.ts", line=2, symbol="area"),
         lsp("hover", symbol="area"),
-        lsp("rename", symbol="area", new_name="surface"),
+        lsp("rename", path="main.ts", line=2, symbol="area", new_name="surface"),
         lsp("diagnostics", path="main.ts"),
         edit("main.ts", "(2)", '("2")'),
     )

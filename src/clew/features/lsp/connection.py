@@ -15,11 +15,12 @@ from clew.workspace.shell.program import MAX_MESSAGE, Program
 
 _TRY_AGAIN = (-32801, -32802)  # ContentModified, ServerCancelled
 _NO_METHOD = -32601
+_SHUTDOWN_SECONDS = 0.5
 
 
 class Connection:
     def __init__(self, name: str, program: Program, timeout: float, handle: Callable[[str, Any], Any]) -> None:
-        """`handle` receives the server's notifications, and answers its requests."""
+        """`handle` receives the server's notifications, and answers its requests or returns NotImplemented."""
         self._name, self._program, self._timeout, self._handle = name, program, timeout, handle
         self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
@@ -30,7 +31,7 @@ class Connection:
         return not self._reader.done() and self._program.current
 
     def notify(self, method: str, params: Any) -> None:
-        self._send({"method": method, "params": params})
+        self._send({"method": method}, params)
 
     async def request(self, method: str, params: Any) -> Any:
         remedy = "Try again, which starts it anew, or use grep."
@@ -39,7 +40,7 @@ class Connection:
                 while (error := (reply := await self._exchange(method, params)).get("error")) is not None:
                     if error.get("code") == _NO_METHOD:
                         raise ClewError(f"{self._name} does not support {method}.", "Use grep.")
-                    if error.get("code") not in _TRY_AGAIN:
+                    if error.get("code") not in _TRY_AGAIN or error.get("data") == {"retriggerRequest": False}:
                         cause = f"{self._name} refused {method}: {str(error.get('message'))[:500].rstrip('.')}."
                         raise ClewError(cause, "Check the arguments, or use grep.")
                     await asyncio.sleep(0.05)
@@ -48,12 +49,23 @@ class Connection:
             cause = f"{self._name} gave no answer in {self._timeout:g} seconds.{self._program.last_words}"
             remedy += " The user can raise timeout in [extensions.lsp]."
         except EOFError:
-            cause = f"{self._name} {await self._program.epitaph()}"
-        await self.close()
+            fault = self._reader.result() if not self._reader.cancelled() else None
+            cause = f"{self._name} {fault or await self._program.epitaph()}"
+        await self._kill()
         raise ClewError(cause, remedy)
 
     async def close(self) -> None:
-        """A server holds nothing worth waiting for."""
+        """Given a moment, a server deletes its temporary files."""
+        try:
+            with suppress(TimeoutError, EOFError):
+                async with asyncio.timeout(_SHUTDOWN_SECONDS):
+                    await self._exchange("shutdown", None)
+                    self.notify("exit", None)
+                    await self._reader
+        finally:
+            await self._kill()
+
+    async def _kill(self) -> None:
         self._program.kill()
         self._reader.cancel()
         await asyncio.wait([self._reader])
@@ -62,7 +74,7 @@ class Connection:
         number = next(self._numbers)
         reply: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
         self._waiting[number] = reply
-        self._send({"id": number, "method": method, "params": params})
+        self._send({"id": number, "method": method}, params)
         try:
             either: list[asyncio.Future[Any]] = [reply, self._reader]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -73,21 +85,26 @@ class Connection:
             raise EOFError
         return reply.result()
 
-    def _send(self, message: dict[str, Any]) -> None:
+    def _send(self, message: dict[str, Any], params: Any = None) -> None:
+        message |= {} if params is None else {"params": params}
         body = msgspec.json.encode(well_formed_json({"jsonrpc": "2.0", **message}))
         self._program.write(b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
 
-    async def _read(self) -> None:
-        """Ends with the output, or at the first thing in it that is not the protocol."""
+    async def _read(self) -> str | None:
+        """Ends with the output, or at the first thing in it that is not the protocol, which it may name."""
         output = self._program.output
         with suppress(Exception):
             while found := re.search(rb"(?i)content-length: *(\d+)", await output.readuntil(b"\r\n\r\n")):
                 if int(found[1]) > MAX_MESSAGE:
-                    return
+                    return f"sent a message of over {MAX_MESSAGE >> 20} MB."
                 message = parse_json(await output.readexactly(int(found[1])))
                 if "method" in message:
                     result = self._handle(message["method"], message.get("params"))
                     if "id" in message:
-                        self._send({"id": message["id"], "result": result})
+                        unknown = {"error": {"code": _NO_METHOD, "message": "Unknown method"}}
+                        self._send(
+                            {"id": message["id"]} | (unknown if result is NotImplemented else {"result": result})
+                        )
                 elif reply := self._waiting.pop(message.get("id"), None):
                     reply.set_result(message)
+        return None

@@ -49,6 +49,7 @@ async def _diagnostics(server: Server, document: Document, seconds: float) -> li
         return list((await server.ask("textDocument/diagnostic", document.id))["items"])
     if not server.pushes:
         return await _from_tsserver(server, document)
+    server.recheck(document)
     if document.path not in server.published:
         if not await server.until(lambda: document.path in server.published, seconds):
             cause = f"{server.name} has reported nothing on this file in {seconds:g} seconds."

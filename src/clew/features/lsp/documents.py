@@ -31,12 +31,20 @@ def path_of(uri: str) -> Path | None:
     return Path(os.path.realpath(unquote(parts.path, errors="surrogateescape"))) if parts.scheme == "file" else None
 
 
+def locations(answer: Json | list[Json] | None) -> list[tuple[str, Json]]:
+    """The URI and start of each place in an answer, which has one location, or a list of them or of links."""
+    return [
+        (each.get("targetUri") or each["uri"], (each.get("targetSelectionRange") or each["range"])["start"])
+        for each in ([answer] if isinstance(answer, dict) else answer or ())
+    ]
+
+
 class Document:
     """Places are offsets into `text`, which has LF line ends and no BOM."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.stamp, self.text = path, stamp_of(path), read_text(path, MAX_BYTES)
-        self.id = {"textDocument": {"uri": path.as_uri()}}
+        self.id: Json = {"textDocument": {"uri": path.as_uri()}}
 
     @property
     def for_server(self) -> str:

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from clew.extension.api import ExtensionAPI
-from clew.features.lsp.documents import MAX_BYTES, Document, Json, path_of, stamp_of
+from clew.features.lsp.documents import MAX_BYTES, Document, Json, locations, path_of, stamp_of
 from clew.features.lsp.server import Server
 from clew.schema.failures import ClewError
 from clew.schema.messages import text_of
+from clew.schema.text import compact_json
 from clew.schema.tools import Access
 from clew.workspace.diffs import shared_length
 from clew.workspace.edits import edited
@@ -18,8 +19,19 @@ MAX_FILES = 500
 _UNCHANGED = "Nothing was renamed."
 
 
-async def plan(server: Server, params: Json) -> dict[Document, list[Json]]:
-    """Each file with its edits, which the server worked out on this very text."""
+async def plan(server: Server, place: Json, name: str) -> dict[Document, list[Json]]:
+    """Each file with its edits. Asked at an import, TypeScript would only give it an alias, so it is asked again."""
+    edits = await _plan(server, place | {"newName": name})
+    if any(edit["newText"].endswith(f" as {name}") for each in edits.values() for edit in each):
+        for uri, start in locations(await server.ask("textDocument/definition", place))[:1]:
+            if (path := path_of(uri)) and server.watches(path) and "node_modules" not in path.parts:
+                document = server.open(path)
+                return await _plan(server, document.at(document.offset(start)) | {"newName": name})
+    return edits
+
+
+async def _plan(server: Server, params: Json) -> dict[Document, list[Json]]:
+    """The server has worked the edits out on this very text."""
     while True:
         edits = _by_file(await server.ask("textDocument/rename", params))
         if server.indexing:
@@ -67,17 +79,18 @@ def _by_file(answer: Json | None) -> dict[Path, list[Json]]:
     if any("kind" in change for change in changes or ()):
         raise ClewError("This rename would create, move or delete files.", f"{_UNCHANGED} Do it with bash and edit.")
     pairs = [(change["textDocument"]["uri"], change["edits"]) for change in changes or ()]
-    found: dict[Path, list[Json]] = {}
+    found: dict[Path, dict[str, Json]] = {}
     for uri, edits in pairs or ((answer or {}).get("changes") or {}).items():
         if (path := path_of(uri)) is None:
             raise ClewError(f"The rename reaches {uri}, which is no file.", _UNCHANGED)
         if edits:
-            found[path] = edits  # a file that is reached through a link too is edited once
-    return dict(sorted(found.items()))
+            # A file may come in several parts, or twice where a link leads to it.
+            found.setdefault(path, {}).update((compact_json([edit["range"], edit["newText"]]), edit) for edit in edits)
+    return {path: list(found[path].values()) for path in sorted(found)}
 
 
 def _revised(document: Document, edits: list[Json]) -> str:
-    splices = dict.fromkeys(
+    splices = (
         (document.offset(edit["range"]["start"]), document.offset(edit["range"]["end"]), edit["newText"])
         for edit in edits
     )

@@ -24,10 +24,18 @@ _CAPABILITIES = {
     "textDocument": {
         "hover": {"contentFormat": ["markdown", "plaintext"]},
         "documentSymbol": {"hierarchicalDocumentSymbolSupport": True},
-        "publishDiagnostics": {"versionSupport": True},
+        "synchronization": {"didSave": True},
+        # Without the second, clangd puts line numbers into its messages, and an old problem that moves looks new.
+        "publishDiagnostics": {"versionSupport": True, "relatedInformation": True},
         "diagnostic": {},
     },
 }
+_ACKNOWLEDGED = (
+    "client/registerCapability",
+    "client/unregisterCapability",
+    "window/workDoneProgress/create",
+    "window/showMessageRequest",
+)
 _PROJECT_FILES = (".toml", ".json", ".mod", ".work", ".cfg")
 _CREATED, _CHANGED, _DELETED = 1, 2, 3
 _MAX_OPENED = 50  # of the files that changed at once
@@ -46,6 +54,7 @@ class Server:
         self._folder = {"uri": root.as_uri(), "name": root.name}
         self._versions: dict[Path | None, int] = {}
         self._numbers = itertools.count(1)
+        self._outdated: set[Path] = set()  # another file has changed since these were sent
         self._files: Mapping[str, Stamp] | None = None
         self._working: set[str | int] = set()
         self._news = asyncio.Event()
@@ -60,6 +69,9 @@ class Server:
         commands = (self.capabilities.get("executeCommandProvider") or {}).get("commands", ())
         return not self.capabilities.get("diagnosticProvider") and TSSERVER not in commands
 
+    def watches(self, path: Path) -> bool:
+        return str(path) in (self._files or ())
+
     async def initialize(self, first: Path) -> None:
         params = {
             "processId": None,  # the sandbox has its own process numbers, and a server would take Clew for dead
@@ -71,6 +83,8 @@ class Server:
         }
         self.capabilities = (await self.connection.request("initialize", params))["capabilities"]
         self.connection.notify("initialized", {})
+        if self.settings.settings:  # some never ask for them
+            self.connection.notify("workspace/didChangeConfiguration", {"settings": self.settings.settings})
         self.open(first)  # some load no project until a file of it is open
         if self.pushes:  # pyright answers from a half-found project, and its first report is the only sign of the end
             await self.until(lambda: first in self.published, _LOADING_SECONDS)
@@ -98,16 +112,35 @@ class Server:
         new = self.open_documents[path] = Document(path)
         if old and old.text == new.text:
             return new
-        self._versions[path] = next(self._numbers)
-        self.published.pop(path, None)
-        named, text = {"uri": path.as_uri(), "version": self._versions[path]}, {"text": new.for_server}
         if old:
-            self.connection.notify("textDocument/didChange", {"textDocument": named, "contentChanges": [text]})
-            self.connection.notify("textDocument/didSave", new.id)
+            self._outdated.update(self.open_documents)
+            self._change(new)
+            self._save(new)
         else:
-            language = {"languageId": self.settings.language_of(path.suffix)}
-            self.connection.notify("textDocument/didOpen", {"textDocument": named | language | text})
+            item = {"languageId": self.settings.language_of(path.suffix), "text": new.for_server}
+            self.connection.notify("textDocument/didOpen", {"textDocument": self._next_version(path) | item})
         return new
+
+    def recheck(self, document: Document) -> None:
+        """A change elsewhere may void what was published of this file, and only its own change brings a sure report."""
+        if document.path in self._outdated:
+            self._change(document, forceRebuild=True)  # or clangd would see the same text, and keep silent
+
+    def _change(self, document: Document, **more: bool) -> None:
+        change = {"textDocument": self._next_version(document.path), "contentChanges": [{"text": document.for_server}]}
+        self.connection.notify("textDocument/didChange", change | more)
+
+    def _save(self, document: Document) -> None:
+        sync = self.capabilities.get("textDocumentSync")
+        if (save := sync.get("save") if isinstance(sync, dict) else sync) or save == {}:
+            text = {"text": document.for_server} if isinstance(save, dict) and save.get("includeText") else {}
+            self.connection.notify("textDocument/didSave", document.id | text)
+
+    def _next_version(self, path: Path) -> Json:
+        self._versions[path] = next(self._numbers)
+        self._outdated.discard(path)
+        self.published.pop(path, None)
+        return {"uri": path.as_uri(), "version": self._versions[path]}
 
     def sync(self, files: Mapping[str, Stamp]) -> None:
         """Tells it what has changed, whoever changed it. `files` are the workspace's that it watches."""
@@ -117,6 +150,7 @@ class Server:
         if changes:
             events = [{"uri": Path(name).as_uri(), "type": kind} for name, kind in changes.items()]
             self.connection.notify("workspace/didChangeWatchedFiles", {"changes": events})
+            self._outdated.update(self.open_documents)
         # A server that watches the disk by itself may not have noticed yet.
         changed = [path for path in map(Path, changes) if path.suffix in self.settings.extensions][:_MAX_OPENED]
         for path in {*self.open_documents, *changed}:
@@ -143,6 +177,8 @@ class Server:
                 self._working.add(params["token"])
             case "$/progress" if params["value"].get("kind") == "end":
                 self._working.discard(params["token"])
+            case _ if method not in _ACKNOWLEDGED:
+                return NotImplemented
         return None
 
     def _section(self, name: str | None) -> Any:

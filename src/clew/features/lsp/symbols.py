@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from clew.features.lsp.documents import Document, Json, path_of
+from clew.features.lsp.documents import Document, Json, locations, path_of
 from clew.features.lsp.server import Server
 
 _KINDS = """symbol file module namespace package class method property field constructor enum interface function
@@ -57,9 +57,8 @@ async def uses(server: Server, document: Document, name: str) -> list[int]:
     meanings: dict[str, int] = {}
     for start in islice(document.occurrences(name), _MAX_TRIES):
         offset = start + name.rindex(parts(name)[-1])
-        if targets := await server.ask("textDocument/definition", document.at(offset)):
-            first = targets[0] if isinstance(targets, list) else targets
-            meanings.setdefault(str(first.get("targetSelectionRange") or first), offset)
+        if targets := locations(await server.ask("textDocument/definition", document.at(offset))):
+            meanings.setdefault(str(targets[0]), offset)
     return list(meanings.values())
 
 

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from clew.extension.api import ExtensionAPI
 from clew.features.lsp import rename, symbols
 from clew.features.lsp.diagnostics import EditWatch, problems
-from clew.features.lsp.documents import Document, Json, path_of
+from clew.features.lsp.documents import Document, Json, locations, path_of
 from clew.features.lsp.server import Server
 from clew.features.lsp.servers import Servers
 from clew.schema.failures import ClewError
@@ -80,7 +80,7 @@ class _Answer:
         if query.action == "hover":
             text = shorten(_markup((answer or {}).get("contents")).strip(), 8000) or nothing
         else:
-            text = _listed([answer] if isinstance(answer, dict) else answer or [], self._location, nothing)
+            text = _listed(locations(answer), self._location, nothing)
         return text + f"\n{server.name} is still indexing, so this may be incomplete." * server.indexing
 
     async def _file(self) -> tuple[Server, Document]:
@@ -148,7 +148,7 @@ class _Answer:
     async def _rename(self, server: Server, params: Json) -> str:
         if (new_name := self._query.new_name).split() != [new_name]:
             raise ClewError("rename needs a new_name.", "Give one identifier.")
-        edits = await rename.plan(server, params | {"newName": new_name})
+        edits = await rename.plan(server, params, new_name)
         names = [self._name(document.path) for document in edits]
         ids = [f"{self._id}.{number}" for number in range(len(edits))]
         self._watch.exempt.update(ids)  # halfway through, every file has problems
@@ -156,10 +156,9 @@ class _Answer:
         counts = ", ".join(f"{name} ({len(each)})" for name, each in zip(names, edits.values(), strict=True))
         return f"Renamed to {new_name} in {counts}."
 
-    def _location(self, location: Json) -> str:
-        uri = location.get("targetUri") or location["uri"]
-        start = (location.get("targetSelectionRange") or location["range"])["start"]
-        return self._place(path, lambda document: document.offset(start)) if (path := path_of(uri)) else str(uri)
+    def _location(self, location: tuple[str, Json]) -> str:
+        uri, start = location
+        return self._place(path, lambda document: document.offset(start)) if (path := path_of(uri)) else uri
 
     def _place(self, path: Path | None, offset: Callable[[Document], int]) -> str:
         document = self._document(path) if path else None
