@@ -1,5 +1,6 @@
 """What undo and redo do to files."""
 
+import asyncio
 import os
 import shutil
 import subprocess
@@ -9,11 +10,11 @@ import time
 import pytest
 
 from clew.features.undo import recording
-from clew.workspace.snapshots import arrivals
+from clew.workspace.snapshots import recorder
 from clew.workspace.snapshots.scan import Scan
 from support.provider import Call, Reply
-from support.running import notices, until
-from support.undoing import bash, edit, git, lay, picture, refusal, repository, turn, write
+from support.running import notices, until, wait_until
+from support.undoing import bash, discarded, edit, git, lay, picture, refusal, repository, turn, write
 
 LINES = "".join(f"line {number}\n" for number in range(20))
 
@@ -43,6 +44,7 @@ async def test_the_users_other_files_stay_and_their_version_is_never_lost(machin
 
     await undo(session, force=True)
     assert picture(work) == mine | {"b.py": (mine["b.py"][0], b"one\n")}
+    assert discarded(machine) == {"b.py": "mine\n"}
     await session.commands.call("redo")
     assert picture(work) == mine
 
@@ -59,9 +61,11 @@ async def test_a_scripts_new_file_is_listed_before_it_goes_and_redo_brings_it_ba
         'Would undo 1 turn, from "go".',
         "Changed while a command ran, so a save of yours may be here:",
         "  delete   out/new.csv +0 -3",
+        preview.notes[0],
     ]
-    assert picture(machine.work) == after
+    assert picture(machine.work) == after and not discarded(machine)
     await undo(session)
+    assert preview.notes == [f"What this takes from 1 file is kept in {next(machine.home.glob('undone/*'))}."]
     assert picture(machine.work) == before
     await session.commands.call("redo")
     assert picture(machine.work) == after
@@ -74,7 +78,7 @@ async def test_a_change_of_the_ignore_rules_neither_deletes_nor_hides_anything(m
     await turn(machine, session, bash(change), bash("echo A=2 > .env"))
     result = await undo(session)
     assert picture(machine.work) == before
-    assert result.notes == ["Left out (ignored): data/."]
+    assert result.notes[:-1] == ["Left out (ignored): data/."]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +141,8 @@ async def test_a_new_folder_stays_for_the_users_file_unless_a_file_must_take_its
     assert "was" in str(await refusal(session, "undo"))
     result = await undo(session, force=True)
     assert sorted(picture(work)) == ["new", "new/mine", "was"]
-    assert result.notes == ["Changed, and not restored (it holds other files): new."]
+    assert result.notes[:-1] == ["Changed, and not restored (it holds other files): new."]
+    assert discarded(machine)["was/deep/mine"] == "2"
     await session.commands.call("redo")
     assert picture(work) == mine
 
@@ -229,29 +234,46 @@ async def test_the_only_copy_of_what_was_never_saved_is_not_deleted(machine):
     assert "Changed, and not restored (too large): big, renamed." in result.notes
 
 
-@pytest.mark.parametrize(
-    ("command", "births", "remains"),
-    [
-        ("mv data/deep/x.csv here", True, {"here": "precious"}),
-        ("mv data/deep/x.csv here", False, {"here": "precious"}),
-        ("mv data/deep/x.csv here; printf ! >> here", True, {"here": "precious!"}),
-        ("mv data/deep/x.csv kept", True, {"kept.moved": "precious"}),
-        ("cp -p data/deep/x.csv here; ln data/deep/x.csv link; mv kept other; echo >> other", True, {}),
-    ],
-)
-async def test_a_file_moved_out_of_an_ignored_folder_outlives_undo(machine, monkeypatch, command, births, remains):
-    lay(machine.work, {".gitignore": "data\n", "data/deep/x.csv": "precious", "kept": "old"})
-    time.sleep(0.05)  # the files have to be older than a tick of the clock
-    if not births:
-        monkeypatch.setattr(arrivals, "_birth", lambda path: 0)
-    async with await machine.session(permissions="full") as session:
-        await turn(machine, session, bash(command))
-        after = picture(machine.work)
-        await undo(session)
-        found = {path.name: path.read_text() for path in machine.work.glob("[!.]*") if path.is_file()}
-        assert found == {"kept": "old"} | remains
-        await session.commands.call("redo")
-        assert picture(machine.work) == after
+async def test_a_restored_file_keeps_its_extended_attributes(machine, session):
+    lay(machine.work, {"f": "old"})
+    try:
+        os.setxattr(machine.work / "f", "user.tag", b"mine")
+    except (AttributeError, OSError):
+        pytest.skip("this file system has none")
+    await turn(machine, session, edit("f", "old", "new"))
+    await undo(session)
+    assert ((machine.work / "f").read_text(), os.getxattr(machine.work / "f", "user.tag")) == ("old", b"mine")
+
+
+@pytest.mark.parametrize("waits_for", ["the model", "approval"])
+async def test_the_users_edit_between_two_commands_on_the_same_file_stays(machine, session, monkeypatch, waits_for):
+    def save():
+        file.write_text(file.read_text().replace("line 8", "mine"))
+
+    def accounted():
+        return any(b'"done"' in log.read_bytes() for log in machine.home.glob("snapshots/logs/*"))
+
+    def decide(request):
+        if request.step == 1:
+            wait_until(accounted)
+            if waits_for == "the model":
+                save()
+                time.sleep(0.15)
+        return Reply(calls=[bash(f"sed -i '{request.step * 15 + 1}d' f")]) if request.step < 2 else Reply("done")
+
+    async def approve(call):
+        if accounted() and waits_for == "approval":
+            await asyncio.sleep(0.1)
+            save()
+            await asyncio.sleep(0.06)
+
+    monkeypatch.setattr(recorder, "_THRIFT", 0)
+    (file := machine.work / "f").write_text(LINES)
+    session.hooks.before_tool.append(approve)
+    machine.provider.decide = decide
+    await session.prompt("go")
+    await undo(session)
+    assert file.read_text() == LINES.replace("line 8", "mine")
 
 
 async def test_a_workspace_that_a_command_removed_whole_returns(machine):
@@ -317,7 +339,7 @@ async def test_a_moved_head_stays_and_the_report_has_the_command_that_returns_it
     await turn(machine, session, bash(f"git checkout -qb 'x;y'; echo new > f; {commit}"))
     data = picture(work / ".git")
 
-    (note,) = (await undo(session)).notes
+    note = (await undo(session)).notes[-1]
     assert picture(work / ".git") == data
     subprocess.run(note.partition("run: ")[2], shell=True, cwd=work, check=True, capture_output=True)
     assert git(work, "status", "--porcelain=2", "--branch") == status
@@ -354,7 +376,7 @@ async def test_the_jobs_of_undone_turns_stop_and_older_ones_go_on(machine, sessi
     await until((machine.work / "late").exists)
     result = await undo(session)
     assert picture(machine.work) == {}
-    assert "Stopped 1 background job" in result.notes[0]
+    assert "Stopped 1 background job" in result.notes[-1]
     (listing,) = await turn(machine, session, Call("job", {"action": "list"}))
     assert [line.split()[1] for line in listing.splitlines()] == ["Running.", "Stopped."]
 

@@ -61,6 +61,12 @@ def picture(folder, without=()):
     return found
 
 
+def discarded(machine):
+    """The copies that undo has kept."""
+    folders = machine.home.glob("undone/*")
+    return {name: data.decode() for each in folders for name, (_, data) in picture(each).items() if data is not None}
+
+
 def git(folder, *arguments):
     settings = ["-c", "user.name=t", "-c", "user.email=t@example.com", "-c", "protocol.file.allow=always"]
     done = subprocess.run(["git", *settings, *arguments], cwd=folder, check=True, capture_output=True, text=True)

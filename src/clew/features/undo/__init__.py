@@ -97,7 +97,9 @@ class _Undo:
     def around(self, call: Call) -> AbstractAsyncContextManager[object]:
         if call.tool.effect == "read" or not self._can_write():
             return nullcontext()
-        return self._turn().command() if call.access.writes is None else self._turn().write(call.access.writes)
+        if call.access.writes is None:
+            return self._turn().command(call.access.command or "")
+        return self._turn().write(call.access.writes)
 
     async def end_turn(self, *prompt: object) -> None:
         recording, self._recording = self._recording, None

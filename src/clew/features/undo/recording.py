@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property
 
+from clew.features.undo.moves import moves_in
 from clew.features.undo.reports import Reporter
 from clew.features.undo.vault import MARK, VERSION, Mark, Vault
 from clew.schema.entries import Custom
@@ -22,7 +23,6 @@ from clew.workspace.snapshots.store import Unsaved
 
 _NO_END = 2**63
 _PATIENCE = 1.0  # seconds that a command waits for a snapshot before the user is told why
-_PAUSE = 0.4  # seconds without a tool, after which the commands so far are accounted for while the model streams
 
 
 class Recording:
@@ -45,7 +45,7 @@ class Recording:
             self._preparing = asyncio.create_task(self._prepare())
 
     @asynccontextmanager
-    async def command(self) -> AsyncIterator[None]:
+    async def command(self, line: str) -> AsyncIterator[None]:
         async with self._explaining(), self._lock:
             if not self._watching:
                 await self._snapshot()
@@ -53,6 +53,8 @@ class Recording:
                 self._watching = asyncio.create_task(self._watch())
                 self._windows = [(time.time_ns(),) * 2]
                 await self._do(lambda: self._recorder.before_commands())
+            if "mv" in line and (moves := list(moves_in(line, str(self._api.cwd)))):
+                await self._do(lambda: self._recorder.before_moves(moves))
             self._mark()
             self._enter()
         try:
@@ -166,7 +168,7 @@ class Recording:
                 os.utime(self._recorder.log.path)
             self._close_window()
             idle = (time.time_ns() - self._windows[-1][1]) / 1e9
-            if not self._since and not self._lock.locked() and idle > _PAUSE + 5 * self._recorder.cost:
+            if not self._since and not self._lock.locked() and idle > self._recorder.pause:
                 async with self._lock:
                     return await self._account()
         return None

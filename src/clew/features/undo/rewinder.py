@@ -13,6 +13,8 @@ from clew.features.undo.routes import Leg, Route
 from clew.features.undo.transaction import UNCHANGED, commit, failing, repair
 from clew.features.undo.vault import VERSION, Mark, Vault
 from clew.schema.failures import ClewError
+from clew.schema.text import well_formed
+from clew.workspace.snapshots.discards import Discards
 from clew.workspace.snapshots.items import Change, backwards, by_path, gap_of
 from clew.workspace.snapshots.log import HeadMoved, LeftOut, Log
 from clew.workspace.snapshots.plan import Plan
@@ -20,6 +22,8 @@ from clew.workspace.snapshots.store import Unsaved
 
 if TYPE_CHECKING:
     from clew.features.undo import DiffArguments, GotoArguments, RedoArguments, UndoArguments
+
+_DISCARDS = "undone"
 
 
 class Replay(Struct):
@@ -83,12 +87,16 @@ class Rewinder:
                 for job in jobs:
                     await job.stop()
                 plan, replay, files = await self._plan(legs, arguments.force, False)
-            notes = self._notes(plan, replay)
+            discards = Discards(plan, self._vault.root, self._api.home / _DISCARDS, with_commands=kind != "redo")
+            notes = self._notes(plan, replay, discards)
             if jobs:
                 verb = "Would stop" if arguments.dry_run else "Stopped"
                 notes.append(f"{verb} {counted(len(jobs), 'background job')}. What one wrote after its turn stays.")
         if not arguments.dry_run:
             if legs and (plan.steps or replay.heads):
+                if discards.files:
+                    with failing(UNCHANGED):
+                        await self._vault.run(lambda: discards.keep(self._store))
                 await commit(self._vault, plan, replay.heads, route.target, mark)
             else:
                 self._journal.move(route.target, mark)
@@ -143,6 +151,8 @@ class Rewinder:
         # A fork has no business in its parent's folder, and a folder that is gone has probably become this one.
         if log.root != root and (leg.inherited or not os.path.isdir(log.root)):
             old, new = os.path.join(log.root, b""), os.path.join(root, b"")
+            if outside := [c.path for c in changes if not c.path.startswith(old)]:
+                replay.left_out.append(LeftOut("outside that folder", outside, len(set(outside))))
             changes = [replace(c, path=new + c.path[len(old) :]) for c in changes if c.path.startswith(old)]
             replay.notes.append(f"Changes that were made in {there} are applied to this folder.")
         elif log.root != root:
@@ -152,11 +162,13 @@ class Rewinder:
         replay.changes += backwards(changes) if leg.backwards else changes
         replay.left_out += [remark for remark in log.remarks if isinstance(remark, LeftOut)]
 
-    def _notes(self, plan: Plan, replay: Replay) -> list[str]:
+    def _notes(self, plan: Plan, replay: Replay, discards: Discards) -> list[str]:
+        kept = f"What this takes from {counted(len(discards.files), 'file')} is kept in {discards.folder}."
         left = [LeftOut(why, [path], 1) for path, why in plan.left.items()]
         return [
             *replay.notes,
             *self._reporter.notes("Changed, and not restored", left),
             *self._reporter.notes("Left out", replay.left_out),
+            *[well_formed(kept)] * bool(discards.files),
             *self._reporter.head_note(replay.heads),
         ]

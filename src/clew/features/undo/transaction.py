@@ -45,7 +45,7 @@ async def _commit(vault: Vault, plan: Plan, heads: list[HeadMoved], target: str 
 
     with failing(UNCHANGED), await vault.run(lambda: Log.create(store, vault.root)) as log:
         await vault.run(announce)
-        with vault.api.shell.trusting():
+        with vault.api.shell.trusting(plan.steps):
             try:
                 await vault.run(lambda: apply(log, plan.steps.values()))
                 journal.move(target, replace(mark, log=log.name))

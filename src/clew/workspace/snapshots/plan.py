@@ -17,6 +17,7 @@ class Plan:
         self.steps: dict[bytes, Change] = {}  # from what is there now
         self.conflicts: dict[bytes, Change] = {}
         self.merged: set[bytes] = set()
+        self.forced: set[bytes] = set()
         self.left: dict[bytes, str] = {}  # what stays as it is, and why
         self._store, self._force = store, force
         self._unique: list[Item] = []  # the user's versions, of which the store is about to hold the only copy
@@ -72,6 +73,7 @@ class Plan:
     def _clash(self, step: Change) -> None:
         if self._force:
             self._add(step, unique=True)
+            self.forced.add(step.path)
         else:
             self.steps.pop(step.path, None)
             self.conflicts[step.path] = step
@@ -115,7 +117,7 @@ class Plan:
                 doomed.append(Change(path, item, None))
                 strays += [os.path.join(path, name) for name in os.listdir(path)] if is_folder(item) else []
             for change in doomed:
-                self._add(change, unique=True)
+                self._clash(change)
 
     def _unlock_folders(self) -> None:
         """A read-only folder is opened for a while. As a step, it is closed again even after a crash."""

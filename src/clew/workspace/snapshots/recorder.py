@@ -14,7 +14,7 @@ from itertools import takewhile
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from clew.workspace.snapshots.arrivals import Arrivals
+from clew.workspace.snapshots.arrivals import Arrivals, Move
 from clew.workspace.snapshots.git import Head
 from clew.workspace.snapshots.items import Change, Item, ancestors
 from clew.workspace.snapshots.log import Done, HeadMoved, LeftOut, Line, Log, Running, Writing
@@ -22,10 +22,12 @@ from clew.workspace.snapshots.scan import SECOND, TICK, Scan, Scope
 from clew.workspace.snapshots.snapshot import Snapshot
 from clew.workspace.snapshots.store import status_at
 
-HEARTBEAT = 0.1  # seconds between touches of the log while commands run, which date a death
+HEARTBEAT = 0.05  # seconds between touches of the log while commands run, which date a death
+_GRACE = 3 * SECOND // 10  # for which a process may have outlived its last touch
 USERS = "changed while no tool ran"
 MOVED_IN = "moved here from a place that is not saved"
 _NAMED = 8
+_THRIFT = 8  # how many times longer than a snapshot a pause must be to earn one
 
 Window = tuple[int, int]  # from when to when a tool ran, in nanoseconds
 
@@ -35,7 +37,10 @@ class Recorder:
 
     def __init__(self, log: Log, scope: Scope) -> None:
         self.log, self._store, self._scope = log, log.store, scope
-        self.cost = 0.0  # of the last snapshot, in seconds
+        self.pause = 0.0  # seconds without a tool that are worth a snapshot, to tell the user's edits apart
+        self._since = time.time_ns()
+        self._taken = 0.0
+        self._moves: list[Move] = []
         self._base: Snapshot | None = None
         self._known: dict[bytes, Item | None] = {}  # where file tools have overtaken the base
         self._changes_at_base = 0
@@ -43,13 +48,17 @@ class Recorder:
         self._index = f"indexes/{sha1(covered, usedforsecurity=False).hexdigest()}"
 
     def prepare(self, called_off: Callable[[], bool] = bool) -> None:
-        """Has a snapshot ready. One that is there is renewed when that costs under 1% of the time since."""
-        if self._base is None or self.cost * 100 * SECOND < time.time_ns() - self._base.began:
+        """Has a fresh snapshot ready."""
+        if self._base is None or time.monotonic() - self._taken > self.pause:
             earlier = self._base or Snapshot.load(self._store.path / self._index) or Snapshot(self._scope.root)
             self._keep(self._scan(earlier, closing=False, called_off=called_off), earlier)
 
     def before_commands(self) -> None:
         self.log.append([Running(time.time_ns(), self._changes_at_base, Head.of(self._scope.root))])
+
+    def before_moves(self, moves: Iterable[tuple[bytes, bytes]]) -> None:
+        assert self._base
+        self._moves += filter(None, [Move.from_unsaved(*move, self._base, self._since) for move in moves])
 
     def after_commands(self, windows: list[Window]) -> None:
         base, known, running = self._base, self._known, self.log.unfinished[-1]
@@ -57,7 +66,7 @@ class Recorder:
         later = self._scan(base, closing=True)
         found = [change for change in base.changes_to(later) if change.path not in known]
         found += [Change(path, item, self._store.look(path)) for path, item in known.items()]
-        lines: list[Line] = [*_attributed(found, base, windows), *_left_out(base.gaps())]
+        lines: list[Line] = [*self._attributed(found, windows), *_left_out(base.gaps())]
         if running.head and (head := Head.of(self._scope.root)) and head != running.head:
             lines.append(HeadMoved(running.head, head))
         self.log.append([*lines, Done()])
@@ -69,7 +78,7 @@ class Recorder:
         lines: list[Line] = []
         if self._base and self.log.unfinished:  # a command may have been there first
             found = [Change(each, self._known.get(each, self._base.at(each)), item) for each, item in before]
-            lines += _attributed([change for change in found if change.saved], self._base, windows)
+            lines += self._attributed([change for change in found if change.saved], windows)
         self.log.append([*lines, Writing(before)])
 
     def after_write(self, until: int | None = None) -> None:
@@ -85,7 +94,7 @@ class Recorder:
     def recover(self) -> None:
         """Finishes the log of a process that died. What changed after its last sign of life is the user's."""
         times = os.stat(self.log.path)
-        until = times.st_mtime_ns + int(3 * HEARTBEAT * SECOND)
+        until = times.st_mtime_ns + _GRACE
         if isinstance(self.log.unfinished[-1], Writing):
             self.after_write(until + SECOND)
             os.utime(self.log.path, ns=(times.st_atime_ns, times.st_mtime_ns))
@@ -101,9 +110,10 @@ class Recorder:
 
     def _scan(self, earlier: Snapshot, *, closing: bool, called_off: Callable[[], bool] = bool) -> Snapshot:
         began = time.monotonic()
-        snapshot = Scan(self._store, self._scope, earlier, closing=closing, called_off=called_off).run()
-        self.cost = time.monotonic() - began
-        return snapshot
+        scan = Scan(self._store, self._scope, earlier, closing=closing, called_off=called_off)
+        # So far it has only checked the files that it knows, which is what the next one will cost.
+        self.pause = HEARTBEAT + _THRIFT * (time.monotonic() - began)
+        return scan.run()
 
     def _keep(self, snapshot: Snapshot, earlier: Snapshot) -> None:
         data = msgpack.encode(snapshot)
@@ -115,25 +125,25 @@ class Recorder:
         with suppress(OSError):  # without it, the next snapshot is only slower
             os.link(self.log.base, self._store.path / self._index)
         self._base, self._known, self._changes_at_base = snapshot, {}, len(self.log.changes)
+        self._taken, self._moves = time.monotonic(), []
 
-
-def _attributed(found: list[Change], base: Snapshot, windows: list[Window]) -> Iterator[Line]:
-    """The commands' changes, and the names of those that have to stay."""
-    found = sorted((change for change in found if change.before != change.after), key=lambda change: change.path)
-    arrivals = Arrivals(base)
-    staying: dict[bytes, str] = {}
-    for change in found:
-        path = change.path
-        if change.saved and _is_users(change, base, windows, staying):
-            staying[path] = USERS
-        elif change in arrivals:
-            if change.before:  # what it replaced needs its place back, so undo puts it to one side
-                yield Change(path + b".moved", change.after, None, by_command=True)
-            else:
-                staying[path] = MOVED_IN
-        if path not in staying:
-            yield replace(change, by_command=True)
-    yield from _left_out(staying.items())
+    def _attributed(self, found: list[Change], windows: list[Window]) -> Iterator[Line]:
+        """The commands' changes, and the names of those that have to stay."""
+        assert self._base
+        arrivals = Arrivals(self._base, self._since, self.log.changes, self._moves)
+        staying: dict[bytes, str] = {}
+        for change in sorted((each for each in found if each.before != each.after), key=lambda each: each.path):
+            path = change.path
+            if change.saved and _is_users(change, self._base, windows, staying):
+                staying[path] = USERS
+            elif change in arrivals:
+                if change.before:  # what it replaced needs its place back, so undo puts it to one side
+                    yield Change(path + b".moved", change.after, None, by_command=True)
+                else:
+                    staying[path] = MOVED_IN
+            if path not in staying:
+                yield replace(change, by_command=True)
+        yield from _left_out(staying.items())
 
 
 def _is_users(change: Change, base: Snapshot, windows: list[Window], staying: dict[bytes, str]) -> bool:

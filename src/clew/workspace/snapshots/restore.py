@@ -3,9 +3,11 @@
 import errno
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
+from clew.workspace.files import inherit
 from clew.workspace.snapshots.items import Change, Item, is_file, is_folder
 from clew.workspace.snapshots.log import Log
 from clew.workspace.snapshots.plan import Plan
@@ -71,9 +73,16 @@ def _create(log: Log, step: Change, item: Item) -> None:
         if _shares(step.before, item):
             return _write(folder, name, data, item.mode, 0)
         owner = os.fstat(folder) if step.swaps_kind or not step.before else os.lstat(name, dir_fd=folder)
+
+        def take_over(descriptor: int) -> None:
+            if is_file(step.before):
+                inherit(descriptor, Path(os.fsdecode(step.path)), owner)
+            else:
+                _give_owner(folder, temp, owner)
+
         try:
             if is_file(item):
-                _write(folder, temp, data, item.mode, os.O_CREAT | os.O_EXCL, owner)
+                _write(folder, temp, data, item.mode, os.O_CREAT | os.O_EXCL, take_over)
             else:
                 os.symlink(data, temp, dir_fd=folder)
                 _give_owner(folder, temp, owner)
@@ -88,12 +97,13 @@ def _create(log: Log, step: Change, item: Item) -> None:
         return None
 
 
-def _write(folder: int, name: bytes, data: bytes, mode: int, flags: int, owner: os.stat_result | None = None) -> None:
+def _write(
+    folder: int, name: bytes, data: bytes, mode: int, flags: int, prepare: Callable[[int], object] = bool
+) -> None:
     with open(os.open(name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK | flags, 0o600, dir_fd=folder), "wb") as file:
         file.write(data)
         file.truncate()
-        if owner:
-            _give_owner(folder, name, owner)
+        prepare(file.fileno())
         if os.fstat(file.fileno()).st_mode != mode:
             os.fchmod(file.fileno(), stat.S_IMODE(mode))
 
