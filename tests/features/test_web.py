@@ -158,6 +158,9 @@ async def test_what_cannot_be_fetched_is_an_error_with_a_remedy(machine, site):
             (site.page("/file", status=302, location=(machine.home / "config.toml").as_uri()), "not a web address"),
             (site.page("/gone", "<p>Moved on</p>", status=410), "HTTP 410.\nMoved on"),
             (site.page("/a.pdf", b"%PDF-1.7 text", "application/pdf"), "not text"),
+            (site.page("/b.pdf", b"%PDF-1.7 text", "application/pdf; charset=utf-8"), "not text"),
+            (site.page("/a.zip", b"PK\3\4\0\0\xff" * 9, "application/zip; charset=utf-8"), "not text"),
+            (site.page("/wide", "<table>" + "<tr><td colspan=1000>x" * 12_000), "too large"),
             ("", "not a web address"),
             ("http://", "not a web address"),
             ("http://127.0.0.1/\r\nx: y", "not a web address"),
@@ -171,6 +174,10 @@ async def test_other_encodings_plain_text_images_and_long_pages(machine, site):
     async with await machine.session(allow_network=True) as session:
         for body, kind, expected in [
             ("<p>你好</p>".encode("gbk"), "text/html; charset=GBK", "你好"),
+            ("<p>镕喆</p>".encode("gbk"), "text/html; charset=gb2312", "镕喆"),
+            ("“5 €”".encode("cp1252"), "text/plain; charset=ISO-8859-1", "“5 €”"),
+            ("\ufeffé", "text/plain; charset=iso-8859-1", "é"),
+            ("<div>" * 2000 + "x", "text/html", "[Parts of the page are nested too deeply, and are left out.]\n\n"),
             ('<meta charset="shift_jis">\n<p>日本語</p>'.encode("shift_jis"), "text/html", "日本語"),
             ('{"a": "<b>é</b>"}', "application/json; charset=nonsense", '{"a": "<b>é</b>"}'),
         ]:
@@ -212,6 +219,7 @@ def test_each_search_service_is_spoken_to_in_its_own_way(machine, site, service,
     [
         ('service = "searxng"', 403, "Forbidden", "search.formats"),
         ('service = "searxng"', 200, "<html>", "not understood"),
+        ('service = "searxng"', 200, '{"results": [], "unresponsive_engines": [["a", "CAPTCHA"]]}', "a: CAPTCHA"),
         ('service = "tavily"', 200, "{}", "set TAVILY_API_KEY"),
         ('service = "tavily"\napi_key = "hunter2"', 401, "bad key hunter2", "401: bad key [key]"),
         ('service = "bing"', 200, "{}", "Bad setting"),

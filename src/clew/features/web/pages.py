@@ -1,46 +1,55 @@
 """A download as text for a model."""
 
+import asyncio
+import os
 import re
+import sys
+from asyncio.subprocess import DEVNULL, PIPE
 from contextlib import suppress
 
-from html_to_markdown import ConversionError, ConversionOptions, PreprocessingOptions, convert
+import webencodings  # type: ignore[import-untyped]
 
 from clew.features.web.download import Download
 from clew.schema.failures import ClewError
 from clew.workspace.text_files import sniff, with_lf
 
-_FURNITURE = ["svg", "select", "footer", "[role=navigation]"]
+_CONVERTER = os.path.join(os.path.dirname(__file__), "converter.py")
 
 
-def as_text(download: Download) -> str:
+async def as_text(download: Download, seconds: float) -> str:
     kind = download.headers.get("content-type", "").lower()
-    text = _decoded(download.body, kind)
+    text = await asyncio.to_thread(_decoded, download.body, kind)
     if "html" in kind or (not kind and re.match(r"(?i)\s*<(!doctype html|html)", text)):
-        return markdown(text, download.url) or "The page has no text. It may need JavaScript."
+        return await _markdown(text, download.url, seconds) or "The page has no text. It may need JavaScript."
     return with_lf(text)
 
 
-def markdown(html: str, url: str) -> str:
-    options = ConversionOptions(
-        base_url=url,
-        compact_tables=True,
-        extract_metadata=False,
-        exclude_selectors=_FURNITURE,
-        hidden_content="reachable",
-        inline_data_media="alt_text_only",
-        preprocessing=PreprocessingOptions(remove_forms=False),  # some sites wrap the whole page in one
+async def _markdown(html: str, url: str, seconds: float) -> str:
+    env = {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))}
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-PS", _CONVERTER, url, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, cwd="/", env=env
     )
     try:
-        return (convert(html, options).content or "").strip()
-    except ConversionError as error:
-        raise ClewError(f"The page cannot be read: {error}.", "Try another source.") from None
+        with suppress(TimeoutError):
+            text, _ = await asyncio.wait_for(process.communicate(html.encode(errors="replace")), seconds)
+            if not process.returncode:
+                return text.decode()
+    finally:
+        if process.returncode is None:
+            process.kill()
+            await process.communicate()
+    raise ClewError("The page is too large or too deeply nested to be read.", "Try another source.")
 
 
 def _decoded(body: bytes, kind: str) -> str:
-    if declared := re.search(r"charset=[\"']?([\w-]+)", kind):
-        with suppress(LookupError, UnicodeError):
-            return body.decode(declared[1], "replace")
-    if body.startswith(b"%PDF") or not (encoding := sniff(body)):
-        cause = f"The answer is {len(body):,} bytes of {kind or 'binary data'}, not text."
-        raise ClewError(cause, "Look for an HTML version, or download it with bash.")
-    return encoding.decode(body)
+    """As in a browser, a BOM beats the header, and a label such as `iso-8859-1` stands for its superset."""
+    label = re.search(r"charset=[\"']?([\w-]+)", kind)
+    declared = webencodings.lookup(label[1]) if label else None
+    if not body.startswith(b"%PDF"):
+        # Some servers add a charset to every type.
+        if declared and (kind.startswith("text/") or b"\0" not in body):
+            return str(webencodings.decode(body, declared)[0])
+        if encoding := sniff(body):
+            return encoding.decode(body)
+    cause = f"The answer is {len(body):,} bytes of {kind or 'binary data'}, not text."
+    raise ClewError(cause, "Look for an HTML version, or download it with bash.")

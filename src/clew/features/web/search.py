@@ -34,6 +34,7 @@ class _Hit(Struct):
 class _Answer(Struct):
     results: list[_Hit] = []
     web: "_Answer | None" = None  # Brave's results are in here
+    unresponsive_engines: list[list[str]] = []  # SearXNG's, each with its reason
 
 
 class Service(Struct, frozen=True, forbid_unknown_fields=True):
@@ -70,6 +71,9 @@ class Service(Struct, frozen=True, forbid_unknown_fields=True):
             answer = msgspec.convert(parse_json(response.body), _Answer)
         except ValueError as error:
             raise ClewError(f"The answer of {self.service} is not understood: {error}.", _CHECK) from None
+        if answer.unresponsive_engines and not answer.results:
+            failed = "; ".join(": ".join(each) for each in answer.unresponsive_engines)[:300]
+            raise ClewError(f"{self.service} found nothing, but these engines failed: {failed}.", "Try again later.")
         return "\n\n".join(map(str, (answer.web or answer).results[:count])) or "No results."
 
     def _request(self, query: str, count: int, key: str) -> tuple[str, bytes | None, dict[str, str]]:

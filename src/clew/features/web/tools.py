@@ -1,6 +1,5 @@
 """The fetch and web_search tools."""
 
-import asyncio
 from base64 import b64encode
 from typing import Annotated, Any
 
@@ -71,7 +70,7 @@ def _fetch_tool(api: ExtensionAPI, downloader: Downloader) -> Tool[Fetch]:
         download = await downloader.get(target, permit)
         if download.status < 300 and (kind := image_type(download.body[:12])):
             return ToolResult([Image(b64encode(download.body).decode(), kind)])
-        text = await asyncio.to_thread(as_text, download)
+        text = await as_text(download, downloader.timeout)
         if download.status >= 300:
             cause = f"{download.url} answered HTTP {download.status}.\n{text[:1000]}\n"
             raise ClewError(cause, "Check the URL, or try another source.")
