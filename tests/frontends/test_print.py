@@ -10,6 +10,8 @@ import threading
 
 import pytest
 
+from clew.frontends import attachments
+from clew.schema.failures import ClewError
 from support.provider import APIS, Call, Refusal, Reply, steps
 from support.provider_client import PIXEL
 from support.provider_types import ANTHROPIC
@@ -83,6 +85,28 @@ def test_it_says_when_it_waits_for_piped_input_and_takes_it_when_it_comes(machin
     assert provider.requests[0].prompt == "late\n\nhi"
 
 
+def test_a_pipe_that_falls_silent_is_announced_and_never_waited_for_without_end(monkeypatch, capfd):
+    for name in ("_QUIET_SECONDS", "_PATIENT_SECONDS", "_LONGEST_SECONDS"):
+        monkeypatch.setattr(attachments, name, 0)
+    source, feed = os.pipe()
+    with open(source) as pipe, open(feed, "wb", buffering=0) as writer:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        assert attachments.piped_input(required=False) == b""
+        assert "Going on without it" in capfd.readouterr().err
+        writer.write(b"a part")
+        with pytest.raises(ClewError, match="silent"):
+            attachments.piped_input(required=False)
+        assert "Waiting for the end" in capfd.readouterr().err
+
+
+def test_a_piped_image_is_an_image_and_endless_input_is_refused(machine, provider):
+    (image := machine.work / "a.png").write_bytes(base64.b64decode(PIXEL.data))
+    for source, said in ((image, ""), ("/dev/zero", "over 16 MB")):
+        with open(source) as piped, machine.start("-p", "look", stdin=piped) as process:
+            assert said in process.communicate()[1]
+    assert [(request.prompt, request.turns[0].images) for request in provider.requests] == [("look", 1)]
+
+
 @pytest.mark.parametrize("mode", ["text", "json"])
 @pytest.mark.parametrize(
     ("answer", "remedy"), [(Refusal(401, "Bad key"), "clew login test"), (Reply("cut", length=True), "max_output")]
@@ -111,6 +135,8 @@ def test_the_exit_code_tells_the_truth(machine, provider, mode, answer, remedy):
         (["--session", "notes.txt", "hi"], "does not begin with a session header"),
         (["--fork", "./", "hi"], "is not a file"),
         (["@gone.txt", "hi"], "gone.txt"),
+        (["--system-prompt", "gone.md", "hi"], "Cannot read gone.md"),
+        (["--append-system-prompt", "/dev/null", "hi"], "not a regular file"),
         ([" "], "There is no prompt"),
         (["/udno 2"], "Did you mean /undo?"),
         (["/exit"], "There is no command /exit."),
@@ -128,6 +154,13 @@ def test_where_the_journal_cannot_be_written_the_prompt_is_refused(machine, prov
     (machine.home / "sessions").write_text("in the way")
     run = machine.run("-p", "hi")
     assert run.returncode == 1 and "Cannot write the session" in run.stderr and provider.requests == []
+
+
+def test_with_no_terminal_a_call_that_needs_approval_is_denied_and_stderr_says_so(machine, provider):
+    provider.decide = steps(Reply(calls=[Call("write", {"path": "a", "content": "x"})]))
+    run = machine.run("-p", "--permissions", "ask", "go")
+    assert "Denied write" in run.stderr and "nobody is there" in provider.requests[-1].results[0]
+    assert not (machine.work / "a").exists()
 
 
 def test_a_tool_or_a_provider_cannot_drive_the_terminal(machine, provider):

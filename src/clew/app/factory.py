@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 from clew.agent.session import AgentSession
 from clew.app.confinement import Confinement, sandbox_policy
 from clew.app.extensions import install_extensions
-from clew.app.home import Home, expand
+from clew.app.home import Home, dangling_links, expand
 from clew.app.model_choice import choose_model, last_level, split_level
 from clew.app.models import Models
 from clew.app.prompt import system_sections
@@ -29,6 +30,7 @@ from clew.schema.failures import ClewError
 from clew.schema.models import Model, ThinkingLevel
 from clew.schema.stream import StreamFn
 from clew.schema.tools import Tool
+from clew.workspace.paths import unnameable
 from clew.workspace.permissions import Mode
 
 # For a session that only runs commands, or whose user has yet to choose a model.
@@ -75,6 +77,7 @@ async def create_session(
             sources = await find_sources(cwd, folder, expand("~", env), asker, trust, notices.append)
         own = next((root for root in sources.roots if root != folder.path), None)
         settings = settings or load_settings([folder.config, *([own / "config.toml"] if own else [])])
+        notices += [text for root in sources.roots for text in dangling_links(root)]
         journal = journal or Journal.create(cwd, folder.sessions if home else None)
         models = Models(settings, folder, env)
         resources.push_async_callback(models.client.close)
@@ -129,6 +132,8 @@ async def create_session(
 
 def _workspace(cwd: Path | str) -> Path:
     with suppress(OSError):
+        if sys.getfilesystemencoding() == "ascii" and not (given := os.path.abspath(cwd)).isascii():
+            raise unnameable(given, "ascii")
         if (folder := Path(cwd).resolve()).is_dir():
             return folder
     raise ClewError(f"The folder {cwd} does not exist.", "Start in one that does.")

@@ -3,16 +3,21 @@
 import fcntl
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
+from urllib.parse import unquote_to_bytes
 
 import msgspec
 from msgspec import Struct
 
+from clew.providers.network import unquoted
 from clew.schema.failures import ClewError
 from clew.schema.text import parse_json
 from clew.workspace.files import write_atomic
 from clew.workspace.text_files import read_text
+
+MAX_BYTES, MAX_KEY = 16 << 20, 1 << 16
 
 T = TypeVar("T")
 
@@ -27,7 +32,7 @@ class JsonTable(Generic[T]):
         if not os.path.exists(self.path):
             return {}
         try:
-            table = msgspec.convert(parse_json(read_text(self.path, 16 << 20)), dict[str, object])
+            table = msgspec.convert(parse_json(read_text(self.path, MAX_BYTES)), dict[str, object])
             return {key: msgspec.convert(value, self._values) for key, value in table.items()}
         except ValueError as error:
             raise ClewError(f"{self.path} is damaged: {error}.", "Correct it, or delete it to start afresh.") from None
@@ -64,22 +69,54 @@ class Home:
 
     @classmethod
     def of_user(cls, env: Mapping[str, str]) -> "Home":
-        return cls(expand(env.get("CLEW_HOME") or "~/.clew", env))
+        path = expand(unquoted(env.get("CLEW_HOME", "")) or "~/.clew", env)
+        if str(path).startswith("~"):  # or keys and sessions would land in the project
+            raise ClewError("HOME is not set, and this user has no home folder.", "Set HOME, or CLEW_HOME.")
+        return cls(path)
 
     def store_key(self, provider: str, key: str) -> None:
-        key = key.strip()
+        key = bare_key(key)
         if not (key and key.isascii() and key.isprintable()) or " " in key:
             raise ClewError("That is not a key: it is empty, or holds spaces or odd characters.", "Give the key alone.")
+        if len(key) > MAX_KEY:
+            raise ClewError(f"That is not a key: it has over {MAX_KEY:,} characters.", "Give the key alone.")
         self.credentials.update(provider, lambda old: key)
 
     def project(self, folder: Path) -> Project:
         return self._projects.read().get(folder.as_uri(), Project())
+
+    def trusted(self) -> list[Path]:
+        uris = [uri for uri, project in self._projects.read().items() if project.trusted]
+        return [Path(os.fsdecode(unquote_to_bytes(uri.removeprefix("file://")))) for uri in uris]
 
     def change_project(self, folder: Path, change: Callable[[Project], Project]) -> None:
         self._projects.update(folder.as_uri(), lambda project: change(project or Project()))
 
 
 def expand(path: str, env: Mapping[str, str]) -> Path:
-    if (path == "~" or path.startswith("~/")) and env.get("HOME"):
-        return Path(env["HOME"] + path[1:])
+    """`~` stays where there is no home folder."""
+    if path == "~" or path.startswith("~/"):
+        return Path((env.get("HOME") or _account_home()) + path[1:])
     return Path(os.path.expanduser(path))
+
+
+def _account_home() -> str:
+    import pwd
+
+    try:
+        return pwd.getpwuid(os.getuid()).pw_dir
+    except KeyError:  # as in a container that is run with any user's number
+        return "~"
+
+
+def bare_key(given: str) -> str:
+    """Without what comes along when a key is copied from a page, a header or a file of variables."""
+    return unquoted(given).removeprefix("Bearer ")
+
+
+def dangling_links(folder: Path) -> list[str]:
+    """A notice for each. Dotfiles that have moved leave these, which would pass for files that were never there."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        links = [entry.path for entry in entries if entry.is_symlink() and not os.path.exists(entry)]
+        return [f"{link} is not used: it is a link to {os.readlink(link)}, which does not exist." for link in links]
+    return []

@@ -7,18 +7,25 @@ from functools import cached_property
 import msgspec
 from msgspec.structs import asdict, replace
 
-from clew.app.home import Home
-from clew.app.settings import ModelSettings, ProviderSettings, Settings
+from clew.app.home import Home, bare_key
+from clew.app.settings import ModelSettings, ProviderSettings, Settings, is_address
 from clew.providers import catalogue
 from clew.providers.client import Auth, Client
 from clew.providers.dialects import compat_for
+from clew.providers.network import unquoted
 from clew.providers.vendors import VENDORS
 from clew.schema.compat import Compat
 from clew.schema.failures import ClewError, did_you_mean
-from clew.schema.models import Model
+from clew.schema.models import Api, Model
 
 # With the variable that says where to look, if not at the usual port.
 LOCAL_SERVERS = {"ollama": "CLEW_OLLAMA_URL", "llama.cpp": "CLEW_LLAMA_CPP_URL"}
+_ROUTES: dict[Api, str] = {
+    "openai-completions": "/chat/completions",
+    "openai-responses": "/responses",
+    "anthropic-messages": "(?<=/v1)/messages",
+    "google-generative-ai": r"/models/[^/]+:\w*enerateContent(?:\?alt=sse)?",
+}
 _HOW_TO_GET_A_MODEL = """Do one of these:
   - set a vendor's key, such as ANTHROPIC_API_KEY, OPENAI_API_KEY or GEMINI_API_KEY
   - store one with `clew login`
@@ -78,11 +85,11 @@ class Models:
         """The key, and where it comes from."""
         table = self._table(provider)
         if table.api_key:
-            return table.api_key, "config.toml"
+            return bare_key(table.api_key), "config.toml"
         if stored := self._home.credentials.read().get(provider):
             return stored, "clew login"
-        given = [name for name in self._variables(provider) if self._env.get(name, "").strip()]
-        return (self._env[given[0]], given[0]) if given else None
+        given = [name for name in self._variables(provider) if bare_key(self._env.get(name, ""))]
+        return (bare_key(self._env[given[0]]), given[0]) if given else None
 
     def _variables(self, provider: str) -> tuple[str, ...]:
         own = self._table(provider).api_key_env
@@ -90,11 +97,14 @@ class Models:
 
     def auth(self, model: Model) -> Auth:
         table, found = self._table(model.provider), self.key(model.provider)
+        if model.provider in VENDORS and not is_address(model.base_url):  # those in settings have been checked
+            cause = f"{VENDORS[model.provider].base_url_env} is not an http(s) address."
+            raise ClewError(cause, "Begin it with https://, or unset it.")
         if found is None and not self.is_usable(model.provider):
             remedy = f"Set {self._variables(model.provider)[0]}, or run `clew login {model.provider}`."
             raise ClewError(f"There is no key for {model.provider}.", remedy)
         if found and found[1] == "ANTHROPIC_AUTH_TOKEN":
-            return Auth(None, {"authorization": f"Bearer {found[0].strip()}"} | table.headers)
+            return Auth(None, {"authorization": f"Bearer {found[0]}"} | table.headers)
         return Auth(found[0] if found else None, table.headers)
 
     @cached_property
@@ -109,14 +119,14 @@ class Models:
     def _table(self, provider: str) -> ProviderSettings:
         return self._settings.providers.get(provider) or ProviderSettings()
 
-    def _own_address(self, provider: str) -> str | None:
-        vendor = VENDORS.get(provider)
-        return self._table(provider).base_url or (self._env.get(vendor.base_url_env or "") if vendor else None)
+    def _own_address(self, provider: str) -> str:
+        variable = VENDORS[provider].base_url_env if provider in VENDORS else None
+        return unquoted(self._table(provider).base_url or self._env.get(variable or "", ""))
 
     def _resolve(self, provider: str, model_id: str) -> Model:
         table, vendor, address = self._table(provider), VENDORS.get(provider), self._own_address(provider)
         model_id = model_id or next(iter(table.models), vendor.default_model if vendor else "")
-        if not (address := address or (vendor.base_url if vendor else None)):
+        if not (address := address or (vendor.base_url if vendor else "")):
             raise ClewError(f"The provider {provider!r} has no base_url.", f"Add one to {self._home.config}.")
         own = table.models.get(model_id)
         known = None
@@ -130,9 +140,10 @@ class Models:
             add = f'To use another, add [providers.{provider}.models."{model_id or "ID"}"] to config.toml.'
             remedy = f"{did_you_mean(model_id, listed)} `clew models` lists them. {add}".lstrip()
             raise ClewError(f"The provider {provider!r} has no model {model_id!r}.", remedy)
-        api = table.api or (vendor.api if vendor else "openai-completions")
+        address, implied = _without_route(address)
+        api = table.api or implied or (vendor.api if vendor else "openai-completions")
         if api == "anthropic-messages":  # its routes bring their own /v1
-            address = re.sub(r"/v1/?$", "", address)
+            address = re.sub(r"/v1/*(?=\?|$)", "", address)
         model = known or Model(provider, model_id, api, address)
         return self._configured(replace(model, provider=provider, id=model_id, api=api, base_url=address))
 
@@ -148,7 +159,7 @@ class Models:
     async def _discover(self) -> list[Model]:
         from clew.providers.local import USUAL_ADDRESSES, discover  # needed only where nothing is set up
 
-        addresses = {name: self._env.get(LOCAL_SERVERS[name]) or at for name, at in USUAL_ADDRESSES.items()}
+        addresses = {name: _root(self._env.get(LOCAL_SERVERS[name], "")) or at for name, at in USUAL_ADDRESSES.items()}
         return [self._configured(model) for model in await discover(self.client.transport, addresses)]
 
     async def _resolve_local(self, provider: str, model_id: str) -> Model:
@@ -159,3 +170,18 @@ class Models:
             if model_id in ("", model.id, model.id.removesuffix(":latest")):
                 return model
         raise ClewError(f"{provider} has no model {model_id!r}.", f"It has: {', '.join(m.id for m in served)}.")
+
+
+def _without_route(address: str) -> tuple[str, Api | None]:
+    """Vendors' pages show the whole endpoint, and people paste it. Its end says which protocol is spoken there."""
+    if any(word in address for word in ("/chat/", "/responses", "/messages", "Content")):  # else compile nothing
+        for api, route in _ROUTES.items():
+            if found := re.fullmatch(rf"(\w+://[^/]+[^?]*?){route}/*(\?.*)?", address):
+                return found[1] + (found[2] or ""), api
+    return address, None
+
+
+def _root(given: str) -> str:
+    """A local server's address, which its own docs give with /v1 or without a scheme."""
+    address = unquoted(given).rstrip("/").removesuffix("/v1")
+    return f"http://{address}" if address and "://" not in address else address

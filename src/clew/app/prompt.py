@@ -48,14 +48,16 @@ def system_sections(
 
 
 def _instruction_files(folders: list[Path], report: Callable[[str], None]) -> Iterator[Path]:
+    """Each folder's first that is a file."""
     seen = set()
     for folder in folders:
-        path = next((path for name in INSTRUCTION_FILES if os.path.isfile(path := folder / name)), None)
-        if path is None or (real := os.path.realpath(path)) in seen:
-            continue
-        seen.add(real)
-        # These load without trust, so a cloned repository must not be able to link one to a key file.
-        if real.lower().endswith((".md", ".mdc", ".cursorrules")):
-            yield path
-        else:
-            report(f"Left out of the instructions: {path} is a link to {real}, which is not a Markdown file.")
+        for path in filter(os.path.lexists, (folder / name for name in INSTRUCTION_FILES)):
+            real = os.path.realpath(path)
+            # These load without trust, so a cloned repository must not be able to link one to a key file.
+            if not real.lower().endswith((".md", ".mdc", ".cursorrules")):
+                report(f"Left out of the instructions: {path} is a link to {real}, which is not a Markdown file.")
+            elif real not in seen:
+                seen.add(real)
+                yield path
+            if os.path.isfile(path):
+                break

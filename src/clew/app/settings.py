@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +15,7 @@ from clew.context.budget import CompactionSettings
 from clew.schema.compat import Compat
 from clew.schema.failures import ClewError, did_you_mean
 from clew.schema.models import Api, ImageLimits, Prices, ThinkingLevel
+from clew.workspace.files import explained
 from clew.workspace.permissions import PermissionSettings
 from clew.workspace.text_files import read_text
 
@@ -85,19 +87,30 @@ def load_settings(files: Iterable[Path]) -> Settings:
     merged: dict[str, Any] = {}
     settings = Settings()
     for path in files:
-        if path.exists():
+        if _is_there(path):
             merged = _merge(merged, _parse(path))
             settings = _validate(merged, path)
     return settings
+
+
+def _is_there(path: Path) -> bool:
+    """A broken link is, and so is a file in a closed folder: to go on without its rules would not be safe."""
+    with explained("read", path), suppress(FileNotFoundError, NotADirectoryError):
+        return bool(path.lstat())
+    return False
 
 
 def _parse(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_BYTES)
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except RecursionError:
+        raise ClewError(f"{path} is not valid TOML: it is nested too deeply.", "Correct it.") from None
+    except ValueError as error:
         remedy = 'Correct that line. Text goes in straight quotes, as in model = "provider/id".'
-        if "\xa0" in text:  # as pasted from a web page, and invisible
+        if re.search("Unescaped '.'|Invalid hex", str(error)):
+            remedy = "Put text that holds backslashes in single quotes."
+        elif "\xa0" in text:  # as pasted from a web page, and invisible
             remedy = "The file holds no-break spaces. Replace them with plain ones."
         raise ClewError(f"{path} is not valid TOML: {error}.", remedy) from None
 
@@ -122,10 +135,20 @@ def _validate(raw: dict[str, Any], path: Path) -> Settings:
         problem = str(error).replace("`$.", "`").replace("Object contains unknown field", "there is no setting")
         raise ClewError(f"Bad setting in {path}: {problem}.", _remedy(problem)) from None
     for name, provider in settings.providers.items():
-        if provider.base_url and not re.fullmatch(r"https?://[^\s/]+\S*", provider.base_url):
+        if provider.base_url and not is_address(provider.base_url.strip()):
             cause = f"Bad setting in {path}: the base_url of provider {name!r} is not an http(s) address."
             raise ClewError(cause, 'Write it as in base_url = "http://127.0.0.1:8080/v1".')
+        if provider.api_key and (variable := re.fullmatch(r"\$\{?([A-Z][A-Z0-9_]*)\}?", provider.api_key)):
+            cause = f"Bad setting in {path}: the api_key of provider {name!r} names a variable."
+            raise ClewError(cause, f'Write api_key_env = "{variable[1]}".')
+        if provider.api_key_env and provider.api_key_env.startswith(("$", "sk-")):  # a key must not be quoted
+            cause = f"Bad setting in {path}: the api_key_env of provider {name!r} is no variable's name."
+            raise ClewError(cause, "Give the name without $. The key itself goes in api_key.")
     return settings
+
+
+def is_address(text: str) -> bool:
+    return bool(re.fullmatch(r"(?i)https?://[^\s/]+\S*", text))
 
 
 def _remedy(problem: str) -> str:

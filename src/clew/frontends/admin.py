@@ -13,6 +13,7 @@ from clew.app.home import Home, Project
 from clew.app.models import Models
 from clew.app.settings import Settings, load_settings
 from clew.app.trust import config_files, set_trust
+from clew.frontends.attachments import piped_input
 from clew.frontends.console import show, table, tell
 from clew.frontends.launch import here
 from clew.journal.directory import list_sessions
@@ -87,7 +88,7 @@ async def login(options: Namespace) -> int:
         return 0
     from getpass import getpass
 
-    key = getpass(f"Key for {provider}: ") if sys.stdin.isatty() else decode(sys.stdin.buffer.read(1 << 16))
+    key = getpass(f"Key for {provider}: ") if sys.stdin.isatty() else decode(piped_input(required=True))
     home.store_key(provider, key)
     tell(f"Stored the key for {provider} in {credentials.path}. `clew doctor --model {provider}` tries it.")
     return 0

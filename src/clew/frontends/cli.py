@@ -27,6 +27,7 @@ FRONTENDS = {
 def main() -> NoReturn:
     # Nearly all that start-up allocates is kept, so collecting during it is wasted.
     gc.disable()
+    _insist_on_utf8()
     _settle_streams()
     try:
         code = _run(sys.argv[1:])
@@ -37,6 +38,12 @@ def main() -> NoReturn:
     except BrokenPipeError:
         code = 141
     os._exit(code)  # everything is closed and saved, and tearing down the interpreter would only take time
+
+
+def _insist_on_utf8() -> None:
+    """With its UTF-8 mode forced off in the C locale, Python can name no file outside ASCII. Only a start sets that."""
+    if sys.getfilesystemencoding() == "ascii" and sys.orig_argv[1:3] != ["-X", "utf8"]:
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
 def _settle_streams() -> None:

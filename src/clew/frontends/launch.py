@@ -1,6 +1,7 @@
 """From the command line's options to a session."""
 
 import os
+import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -62,4 +63,7 @@ async def start_session(options: Namespace, journal: Journal, asker: Asker | Non
 
 
 def _text_or_file(value: str | None) -> str | None:
-    return read_text(Path(value), MAX_BYTES) if value and os.path.isfile(value) else value
+    """A mistyped path must not become the prompt, so a single word that looks like one has to be a file."""
+    if value and (os.path.isfile(value) or re.fullmatch(r"([~.]+|/\S+)/\S+|\S+\.(md|txt)", value)):
+        return read_text(Path(os.path.expanduser(value)), MAX_BYTES)
+    return value

@@ -1,6 +1,7 @@
 """Sends a request in its model's protocol, and turns the answer into events."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, closing, suppress
 from importlib import import_module
@@ -32,6 +33,13 @@ class Auth(Struct, frozen=True):
     key: str | None = None
     headers: dict[str, str] = {}
 
+    def hidden_in(self, text: str) -> str:
+        """Some servers quote the key that they refuse. A short one is a placeholder, and may be an ordinary word."""
+        sent = [value for name, value in self.headers.items() if re.search("(?i)auth|key|token|secret", name)]
+        for word in " ".join([self.key or "", *sent]).split():
+            text = text.replace(word, "[key]") if len(word) > 15 else text
+        return text
+
 
 class Client:
     def __init__(self, auth: Callable[[Model], Auth], env: Mapping[str, str]) -> None:
@@ -44,11 +52,10 @@ class Client:
         self, model: Model, context: Context, options: StreamOptions
     ) -> AsyncGenerator[BlockEvent | Done, None]:
         adapter: Adapter = import_module(f"clew.providers.adapters.{ADAPTERS[model.api]}").ADAPTER
-        decoder, key = adapter.decoder(model, options), ""
+        decoder, auth = adapter.decoder(model, options), Auth()
         try:
             auth = self._auth(model)
-            key = (auth.key or "").strip()
-            path, headers = adapter.route(model, key)
+            path, headers = adapter.route(model, (auth.key or "").strip())
             messages = self._history(options.cache_key).messages(model, context.turns, adapter.messages)
             body = encode(adapter.body(model, context, options, messages))
             base, mark, query = model.base_url.partition("?")
@@ -64,12 +71,8 @@ class Client:
             decoder.fail(error.failure)
         self._excuse_missing_reason(model, decoder)
         if decoder.failure:
-            decoder.failure = replace(
-                decoder.failure, remedy=decoder.failure.remedy.replace("PROVIDER", model.provider)
-            )
-        # Some servers quote the key that they refuse. A short one is a placeholder, and may be an ordinary word.
-        if decoder.failure and len(key) > 15:
-            decoder.failure = replace(decoder.failure, message=decoder.failure.message.replace(key, "[key]"))
+            remedy = decoder.failure.remedy.replace("PROVIDER", model.provider)
+            decoder.failure = replace(decoder.failure, message=auth.hidden_in(decoder.failure.message), remedy=remedy)
         for last in decoder.finish():
             yield last
 

@@ -9,12 +9,10 @@ from clew.schema.record import Record
 from clew.schema.tools import MAX_BYTES, MAX_LINES, Access, Invocation, Tool, ToolResult
 from clew.tools.desk import Desk, require_positive, version_of, work_on
 from clew.workspace.files import explained, open_regular, read_bytes
-from clew.workspace.image_types import image_type
+from clew.workspace.image_types import MAX_IMAGE, image_type
 from clew.workspace.pages import CHUNK, Page, read_page
 from clew.workspace.paths import real_path
 from clew.workspace.text_files import encoding_of
-
-MAX_IMAGE = 64 << 20
 
 
 class Read(Record, frozen=True):

@@ -2,6 +2,8 @@
 
 import re
 
+MAX_IMAGE = 64 << 20  # bytes of a file
+
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
     "image/jpeg": rb"\xff\xd8\xff",

@@ -10,4 +10,11 @@ def real_path(cwd: Path, path: str) -> Path:
     """Expands `~` and every link, also where the end of the path does not exist yet."""
     if "\0" in path:
         raise ClewError("The path holds a NUL character.", "Give the path without it.")
-    return Path(os.path.realpath(cwd / os.path.expanduser(path)))
+    try:
+        return Path(os.path.realpath(cwd / os.path.expanduser(path)))
+    except UnicodeEncodeError as error:
+        raise unnameable(path, error.encoding) from None
+
+
+def unnameable(path: str, encoding: str) -> ClewError:
+    return ClewError(f"The locale's encoding, {encoding}, cannot hold {path!a}.", "Start with PYTHONUTF8=1.")

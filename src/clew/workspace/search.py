@@ -78,7 +78,8 @@ def _command(folder: Path, name: str, query: Query | None, *, ignore: bool = Tru
     target = "." if name == "." else f"./{name}"
     if not (rg := installed("rg")):
         request = json.encode([query, ignore]).decode()
-        return [sys.executable, "-P", "-m", "clew.workspace.plain_search", str(folder), target, request]
+        python = [sys.executable, "-P", f"-Xutf8={sys.flags.utf8_mode}"]
+        return [*python, "-m", "clew.workspace.plain_search", str(folder), target, request]
     command = [rg, "--no-config", "--no-messages", "--no-ignore-messages", "--hidden", "--glob=!.git", "--null"]
     if not ignore:
         command.append("--no-ignore")
