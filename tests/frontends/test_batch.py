@@ -1,7 +1,9 @@
 import json
 import os
 import pty
+import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -13,8 +15,9 @@ from clew.frontends.batch import work
 from clew.frontends.options import parse
 from clew.schema.failures import ClewError
 from support.batches import DOLLAR_A_REQUEST, batch, commit, count, obey, obey_for_a_dollar, out, results, write_tasks
-from support.provider import Refusal, Reply
-from support.running import wait_until
+from support.delegating import children, script
+from support.provider import Call, Refusal, Reply
+from support.running import CLEW, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +37,7 @@ def test_each_task_gets_one_result_and_a_failure_stops_no_other(machine):
         {"id": "../../odd/\x1b[2J", "prompt": "echo two >> a.txt; echo 好", "check": "grep two a.txt"},
         {"id": 7, "prompt": "true", "check": "touch litter; echo wrong; exit 3"},
         {"id": "refused", "prompt": "refuse", "check": "true"},
-        {"id": "lost", "prompt": "true", "repo": "no-such-folder"},
+        {"id": "lost", "prompt": "true", "repo": "user"},
         {"id": "slow check", "prompt": "true", "check": "sleep 60", "check_timeout": 0.1},
     ]
 
@@ -63,6 +66,7 @@ def test_the_whole_file_is_checked_before_anything_runs(machine, provider):
         "missing required field `prompt`": '{"id": 2}',
         "not a git checkout": json.dumps(good | {"id": 3, "cwd": "user"}),
         "looks like an option": '{"id": 4, "prompt": "p", "repo": "--bare"}',
+        "Give a whole address": '{"id": 9, "prompt": "p", "repo": "django/django"}',
         "is not a ref": '{"id": 5, "prompt": "p", "repo": "project", "ref": "--all"}',
         "no model": json.dumps(good | {"id": 6, "model": "test/other"}),
         "has no prices": json.dumps(good | {"id": 7, "max_cost": 1}),
@@ -137,6 +141,81 @@ def test_a_file_that_holds_no_results_is_left_alone(machine):
     run = machine.run(*write_tasks(machine, [{"id": "a", "prompt": "true"}]))
 
     assert "Line 1" in run.stderr and out(machine).read_text() == '{"id":"mine"}'
+
+
+@pytest.mark.parametrize(
+    ("option", "name", "words"),
+    [
+        ("--out", "tasks.jsonl", "different files"),
+        ("--predictions", "results.jsonl", "different files"),
+        ("--predictions", "predictions.txt", ".json or .jsonl"),
+    ],
+)
+def test_a_name_that_cannot_serve_is_refused_at_once(machine, provider, option, name, words):
+    run = machine.run(*write_tasks(machine, [{"id": "a", "prompt": "true"}]), option, f"../{name}")
+
+    assert words in run.stderr and not provider.requests and not out(machine).exists()
+
+
+def test_a_path_that_is_not_unicode_is_named(machine):
+    commit(folder := machine.work.parent / os.fsdecode(b"caf\xe9"), {"a.txt": "one\n"})
+    (machine.work.parent / "link").symlink_to(folder)
+
+    assert "is not UTF-8" in machine.run(*write_tasks(machine, [{"id": 1, "prompt": "true", "cwd": "link"}])).stderr
+
+
+def test_a_finished_task_needs_its_checkout_no_more_and_is_predicted_once(machine, tmp_path):
+    commit(tmp_path / "old", {"a.txt": "one\n"})
+    batch(machine, tasks := [{"id": 1, "prompt": "true", "cwd": "old"}])
+    shutil.rmtree(tmp_path / "old")
+    out(machine).write_text(out(machine).read_text() * 2)
+
+    run = machine.run(*write_tasks(machine, [*tasks, {"id": 2, "prompt": "true"}]), "--predictions", "../p.json")
+
+    assert run.returncode == 0
+    assert [each["instance_id"] for each in json.loads((tmp_path / "p.json").read_text())] == ["1", "2"]
+
+
+def test_results_that_are_replaced_under_a_batch_cost_no_work(machine, provider):
+    hold = threading.Event()
+    provider.decide = lambda request: Reply("late", hold=hold)
+    arguments = write_tasks(machine, [{"id": 1, "prompt": "Go."}])
+    with machine.start(*arguments) as first:
+        wait_until(lambda: provider.requests)
+        out(machine).unlink()
+        out(machine).touch()
+        second = machine.run(*arguments)
+        hold.set()
+        assert "Another batch is writing" in second.stderr and "removed or replaced" in first.communicate()[1]
+
+    assert machine.run(*arguments).returncode == 0
+    assert results(machine)[1]["text"] == "late" and len(provider.requests) == 1
+
+
+@pytest.mark.parametrize("stage", ["prompt", "check"])
+def test_a_full_disk_stops_the_batch_and_spoils_no_result(machine, stage):
+    fill = "test -e ../filled || { touch ../filled; cat /dev/zero > ~/.clew/batches/junk; }; echo kept > b.txt"
+    tasks = [{"id": 1, "prompt": "echo once >> log", "check": "true"}, {"id": 2, "prompt": "true"}]
+    tasks[0][stage] += f"\n{fill}"
+    again = '"$@"; echo "first: $? $(wc -l < ../results.jsonl)"; rm ~/.clew/batches/junk; "$@"'
+    small = ["bwrap", "--dev-bind", "/", "/", "--size", "8000000", "--tmpfs", machine.home / "batches"]
+    if not shutil.which("bwrap") or subprocess.run([*small, "true"]).returncode:
+        pytest.skip("needs bubblewrap for a small disk")
+    command = [*small, "sh", "-c", again, "sh", CLEW, *write_tasks(machine, tasks), "--jobs=1", "--permissions=full"]
+
+    run = subprocess.run(command, cwd=machine.work, env=machine.env, capture_output=True, text=True)
+
+    assert "first: 1 0" in run.stdout and "No space left on device. Make room" in run.stderr
+    assert run.returncode == 0 and "@@\n+once\n" in results(machine)[1]["patch"] and count(machine) == 2
+
+
+def test_a_sub_agent_with_no_prices_does_not_get_round_a_limit_in_dollars(machine, provider):
+    machine.configure(extra=f"{DOLLAR_A_REQUEST}\n[providers.test.models.unpriced]\ncontext_window = 128000")
+    script(provider, Call("agent", {"prompt": "Work.", "model": "test/unpriced"}))
+
+    _, found = batch(machine, [{"id": 1, "prompt": "Go.", "max_cost": 1000}])
+
+    assert "has no prices" in found[1]["text"] and not children(provider)
 
 
 def test_a_task_stops_at_its_own_budgets(machine, provider):

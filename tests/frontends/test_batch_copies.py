@@ -1,5 +1,10 @@
+import base64
 import os
 import shutil
+import threading
+import time
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
@@ -127,3 +132,100 @@ def test_a_checkout_with_no_commit_works(machine):
     _, found = batch(machine, [{"id": 1, "prompt": "echo first > a.txt"}])
 
     assert found[1]["patch"].endswith("+first\n")
+
+
+def test_a_shallow_sparse_partial_checkout_at_an_odd_path_is_copied_as_it_stands(machine, tmp_path):
+    commit(machine.work, {"a.txt": "one\n"})
+    (machine.work / "far").mkdir()
+    commit(machine.work, {"far/b.txt": "left out\n"})
+    with_submodule(machine)
+    git(machine.work, "config", "uploadpack.allowFilter", "true")
+    thin = tmp_path / 'thin: "é"\n#'
+    git(tmp_path, "clone", "--depth=1", "--filter=blob:none", "--sparse", f"file://{machine.work}", thin)
+    (thin / "staged").write_text("new\n")
+    git(thin, "add", "staged")
+    git(machine.work, "worktree", "add", "--detach", tmp_path / "detached", "HEAD~1")
+    (machine.user_home / ".gitconfig").write_text("[safe]\nbareRepository = explicit\n")
+    look = "git checkout -q .; git status -sb; git log --format=%s"
+    sources = [{"cwd": str(thin)}, {"cwd": "detached"}, {"repo": "detached"}]
+
+    _, found = batch(machine, [{"id": n, "prompt": look} | source for n, source in enumerate(sources)])
+
+    assert found[0]["text"] == "## main\nA  staged\nlibrary"
+    assert found[1]["text"] == "## HEAD (no branch)\nchange\nchange"
+    assert [(each["status"], each["patch"]) for each in found.values()] == [("ok", "")] * 3
+
+
+@pytest.mark.parametrize("more", ["true", r"printf 'caf\351\n' > latin"])
+def test_renames_and_changes_of_kind_apply_to_a_fresh_checkout(machine, tmp_path, more):
+    long = "".join(f"line {n}\n" for n in range(500))
+    files = {name: f"{name}\n" for name in ("file", "up", "x", "y", "run.bat")}
+    commit(machine.work, files | {"long": long, "blob": "\0" + long[::-1], ".gitattributes": "*.bat text eol=crlf\n"})
+    (machine.user_home / ".gitconfig").write_text("[core]\nautocrlf = true\n")
+    work = (
+        f"mv long moved; echo more >> moved; mv blob 'é blob'; mv x t; mv y x; mv t y; mv up t; mkdir up; mv t up/up;"
+        r"printf 'two\r\n' >> run.bat;"
+        f"rm file; git init -q file; (cd file; echo in > f; git add f; {COMMIT} -m x); {more}"
+    )
+
+    _, found = batch(machine, [{"id": 1, "repo": "project", "prompt": work}])
+
+    git(tmp_path, "clone", "project", fresh := tmp_path / "fresh")
+    git(fresh, "apply", input=found[1]["patch"].encode())
+    expected = {"moved": f"{long}more\n", "x": "y\n", "y": "x\n", "up/up": "up\n", "file/f": "in\n"}
+    expected |= {"run.bat": "run.bat\r\ntwo\r\n", "é blob": "\0" + long[::-1]}
+    assert {name: (fresh / name).read_bytes().decode() for name in expected} == expected
+    assert "rename from blob" in found[1]["patch"] and not (fresh / "long").exists()
+
+
+def test_files_that_no_patch_can_hold_are_kept(machine):
+    commit(machine.work, {"a.txt": "one\n"})
+
+    _, found = batch(machine, [{"id": 1, "prompt": r"echo two > a.txt; ln -s $(printf 'caf\351') link"}])
+
+    (kept,) = machine.home.glob("batches/kept/*")
+    assert found[1]["status"] == "error" and str(kept) in found[1]["reason"] and (kept / "a.txt").read_text() == "two\n"
+
+
+def test_a_password_in_a_repos_address_fetches_its_submodules_and_stays_out_of_the_copy(machine, tmp_path):
+    commit(machine.work, {"a.txt": "one\n"})
+    for repository in (with_submodule(machine), machine.work):
+        git(tmp_path, "clone", "--bare", repository, served := tmp_path / "served" / repository.name)
+        git(served, "update-server-info")
+
+    class Guarded(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.headers["authorization"] == f"Basic {base64.b64encode(b'me:hush=').decode()}":
+                return super().do_GET()
+            self.send_response(401)
+            self.send_header("www-authenticate", "Basic")
+            return self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), partial(Guarded, directory=served.parent)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        repo = f"http://me:hush=@127.0.0.1:{server.server_port}/project"
+        _, found = batch(machine, [{"id": 1, "repo": repo, "prompt": "grep -rl hush .; cat lib/lib.txt"}])
+        server.shutdown()
+
+    assert (found[1]["reason"], found[1]["text"]) == ("", "library")
+
+
+def test_a_source_goes_with_its_last_task(machine, provider, tmp_path):
+    stores = []
+    provider.decide = lambda request: stores.append(len([*machine.home.glob("batches/*/sources/*")])) or Reply("done")
+    for name in "ab":
+        commit(tmp_path / name, {"a.txt": "one\n"})
+
+    batch(machine, [{"id": n, "repo": name, "prompt": "Go."} for n, name in enumerate("ababb")], "--jobs", 1)
+
+    assert stores == [1, 2, 2, 1, 1]
+
+
+def test_a_slow_clone_does_not_use_up_the_timeout(machine):
+    commit(machine.work, {"a.txt": "one\n", ".gitattributes": "a.txt filter=slow\n"})
+    (machine.user_home / ".gitconfig").write_text('[filter "slow"]\nsmudge = "sleep 1; cat"\n')
+    began = time.monotonic()
+
+    _, found = batch(machine, [{"id": 1, "repo": "project", "prompt": "true"}])
+
+    assert found[1]["seconds"] < time.monotonic() - began - 1

@@ -2,12 +2,16 @@ import asyncio
 import signal
 import subprocess
 import threading
+import time
 from dataclasses import replace
 
 import pytest
 from temporalio.client import Client
 
+from clew.frontends.batch.fleet import presence
+from clew.schema.failures import ClewError
 from support.batches import DOLLAR_A_REQUEST, batch, commit, count, git, obey, obey_for_a_dollar, results, write_tasks
+from support.provider import Call, Reply
 from support.running import Machine, wait_until
 from support.temporal import temporal_program, temporal_server
 
@@ -150,3 +154,39 @@ def test_what_must_not_go_to_a_fleet_is_refused(machine, fleet):
 
     assert "line 1: The repo's address holds a credential" in machine.run(*arguments).stderr
     assert "Give it to `clew worker`" in machine.run(*arguments, "--permissions", "read-only").stderr
+
+
+def test_tasks_under_a_budget_stop_spending_when_their_submitter_dies(machine, provider, fleet):
+    finish = threading.Event()
+
+    def endless(request):
+        calls = [] if finish.is_set() else [Call("bash", {"command": f"sleep 0.2; echo {request.step} >> log"})]
+        return Reply("going on", calls=calls, usage=1000)
+
+    async def has_stopped():
+        client = await Client.connect(fleet.address)
+        return [
+            each
+            async for each in client.list_workflows(f"TaskQueue = '{fleet.root.name}' AND ExecutionStatus = 'Failed'")
+        ]
+
+    provider.decide = endless
+    fleet.add_worker(extra=DOLLAR_A_REQUEST)
+    arguments = (*write_tasks(machine, [{"id": 1, "prompt": "Go."}]), *fleet.options, "--budget", 1e6)
+    with machine.start(*arguments, "--worker-timeout", 3) as submitter:
+        wait_until(lambda: provider.requests)
+        submitter.kill()
+    wait_until(lambda: time.sleep(0.2) or asyncio.run(has_stopped()))
+    finish.set()
+
+    assert machine.run(*arguments).returncode == 0
+    assert results(machine)[1]["cost"] == len(provider.requests) and "+0\n" in results(machine)[1]["patch"]
+
+
+async def test_a_submitter_does_not_wait_for_a_worker_for_ever(address, monkeypatch):
+    monkeypatch.setattr(presence, "ALONE_SECONDS", 0)
+    alone = presence.Presence(await Client.connect(address), "nobody's", None, 0)
+    await alone.keep_up()
+
+    with pytest.raises(ClewError, match="has had no worker"):
+        await alone.keep_up()

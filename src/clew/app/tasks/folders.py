@@ -10,15 +10,19 @@ from typing import TypeVar
 
 import msgspec
 
+from clew.schema.failures import ClewError
+from clew.workspace.files import explained
 from clew.workspace.sandbox.files import remove_tree
 
 T = TypeVar("T")
 
 
 @asynccontextmanager
-async def locked(folder: Path) -> AsyncIterator[None]:
-    """Makes a folder, and keeps out other tasks and processes. The holder may remove it."""
+async def locked(folder: Path, refusal: ClewError | None = None) -> AsyncIterator[None]:
+    """Makes a folder, and keeps out other tasks and processes, which wait or are refused. The holder may remove it."""
     while (descriptor := _lock(folder)) is None:
+        if refusal:
+            raise refusal
         await asyncio.sleep(0.02)
     try:
         yield
@@ -27,7 +31,8 @@ async def locked(folder: Path) -> AsyncIterator[None]:
 
 
 def _lock(folder: Path) -> int | None:
-    folder.mkdir(parents=True, exist_ok=True)
+    with explained("make", folder):
+        folder.mkdir(parents=True, exist_ok=True)
     with suppress(FileNotFoundError):
         descriptor = os.open(folder, os.O_RDONLY)
         with suppress(BlockingIOError, FileNotFoundError):
@@ -56,3 +61,8 @@ async def discard(folder: Path) -> None:
     with suppress(FileNotFoundError):
         gone = folder.rename(folder.with_name(f"gone-{os.urandom(8).hex()}"))
         await asyncio.to_thread(remove_tree, str(gone))
+
+
+def finish_discarding(parent: Path) -> None:
+    for gone in parent.glob("gone-*"):
+        remove_tree(str(gone))

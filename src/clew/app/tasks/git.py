@@ -18,6 +18,8 @@ MAX_SECONDS = 3600
 # Set while git runs a hook or an alias. They would lead every git command to that repository.
 LOCATING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY", "GIT_NAMESPACE")
 _INERT = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "gc.auto=0", "maintenance.auto=false")
+# In English, by which a full disk is known.
+_UNATTENDED = {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C"}
 
 
 class GitError(ClewError):
@@ -33,7 +35,7 @@ async def git(folder: Path, *arguments: str | Path, env: Mapping[str, str], stdi
             stdout=PIPE,
             stderr=PIPE,
             cwd="/",  # where a relative PATH entry finds no program of the task's
-            env={**own_environment(env), "GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"},
+            env=own_environment(env) | _UNATTENDED,
             start_new_session=True,  # ssh has no terminal to ask on, and Ctrl-C is not mistaken for a failure
         )
     except FileNotFoundError:

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from clew.agent.session import AgentSession
 from clew.app.tasks.folders import discard, load, save
-from clew.app.tasks.sessions import Sessions, require_prices
+from clew.app.tasks.room import OutOfRoom, require_room
+from clew.app.tasks.sessions import Sessions
 from clew.app.tasks.sources import Checkout, Remote
 from clew.app.tasks.spending import Meter, OutOfBudget, Throttle
 from clew.app.tasks.store import Store
@@ -25,7 +26,7 @@ from clew.workspace.sandbox.bubblewrap import drop_layers
 from clew.workspace.shell import Shell
 from clew.workspace.shell.excerpt import take
 
-CHECK_SECONDS = 1800
+WORK_SECONDS, CHECK_SECONDS = 4 * 3600, 1800
 GO_ON = "You were interrupted. The files are as you left them, and no command is running. Go on with the task."
 
 
@@ -41,27 +42,31 @@ class Runner:
         self.sessions, self._sources, self._throttle = sessions, sources, Throttle()
 
     async def run(self, meter: Meter, batch: str) -> Result:
-        """Tasks of one `batch` share what was read of a source. Any failure but OutOfBudget is a result."""
+        """Tasks of one `batch` share their sources. Any failure is a result, but for OutOfBudget and OutOfRoom."""
         task, folder = meter.task, meter.folder
         result = Result(task.id, "error", model=task.model or "", host=socket.gethostname())
         try:
             base = load(folder / "base", Base) or await self._copy(task, folder, batch)
             session, shell = await self.sessions.open(task, folder / "work", lambda: self._journal(folder))
             async with session:
+                meter.start_clock()
                 result = replace(result, model=session.model.name)
                 if saved := load(folder / "answer", Result):
                     result = saved
                 else:
                     result = await self._answer(session, meter, result)
                     await shell.stop_all()
+                    require_room(folder, "" if meter.failure else result.reason)
                     # Before the check, whose leavings are no part of the work.
                     result = replace(result, patch=await self._patch(folder, base))
                     save(folder / "answer", result)
                 if task.check and result.status != "error":
                     result = _judged(result, await _check(shell, task.check, task.check_timeout or CHECK_SECONDS))
-        except OutOfBudget:
+                    require_room(folder)
+        except (OutOfBudget, OutOfRoom):
             raise
         except Exception as error:
+            require_room(folder, describe(error))
             result = replace(result, status="error", reason=well_formed(describe(error)))
         return replace(result, usage=meter.usage, cost=meter.usage.cost.total, seconds=round(meter.seconds, 3))
 
@@ -71,13 +76,19 @@ class Runner:
             await asyncio.to_thread(drop_layers, self.sessions.home.outputs, folder / "work")
             await discard(folder)
 
+    async def forget_source(self, task: Task, batch: str) -> None:
+        await discard(self._source(task, batch))
+
+    def _source(self, task: Task, batch: str) -> Path:
+        return self._sources / digest([batch, task.cwd, task.repo])
+
     async def _copy(self, task: Task, folder: Path, batch: str) -> Base:
         await discard(folder / "work")  # half made
         folder.mkdir(parents=True, exist_ok=True)
         for name in ("index", "index.lock", "session"):
             (folder / name).unlink(missing_ok=True)
         kind, origin = (Checkout, task.cwd) if task.cwd else (Remote, task.repo or "")
-        source = kind(origin, self._sources / digest([batch, task.cwd, task.repo]), self.sessions.env)
+        source = kind(origin, self._source(task, batch), self.sessions.env)
         base = Base(str(source.store.path), await source.copy(task.ref, folder / "work", folder / "index"))
         save(folder / "base", base)
         return base
@@ -91,22 +102,20 @@ class Runner:
         return journal
 
     async def _answer(self, session: AgentSession, meter: Meter, result: Result) -> Result:
-        task, loop = meter.task, asyncio.get_running_loop()
-        if task.max_cost or meter.budget.limit is not None:
-            require_prices(session)
+        task, timeout = meter.task, meter.task.timeout or WORK_SECONDS
+        meter.require_prices(session.model)
         session.stream = meter.metered(session.stream, self._throttle, session.recovery.settings)
         last = session.journal.latest("user", "assistant", "toolResult")
         reply = last.message if isinstance(last, MessageEntry) else None
         if not (isinstance(reply, AssistantMessage) and reply.stop_reason == "stop" and not reply.calls):
-            alarm = task.timeout and loop.call_later(task.timeout - meter.seconds, session.abort)
+            alarm = asyncio.get_running_loop().call_later(timeout - meter.seconds, session.abort)
             try:
                 reply = await session.prompt(GO_ON if last else task.prompt)
             finally:
-                if alarm:
-                    alarm.cancel()
+                alarm.cancel()
         result = replace(result, status="failed", text=reply.text, session=str(session.journal.path))
         if reply.failed and session.signal.fired:
-            return replace(result, reason=f"Stopped at the task's timeout, {task.timeout or 0:g} seconds.")
+            return replace(result, reason=f"Stopped at the task's timeout, {timeout:g} seconds.")
         if reply.failed and meter.held_back:
             raise OutOfBudget
         if reply.failed:
@@ -118,12 +127,13 @@ class Runner:
     async def _patch(self, folder: Path, base: Base) -> str:
         try:
             return await Store(Path(base.store), self.sessions.env).patch(folder / "work", folder / "index", base.tree)
-        except ClewError as error:
+        except (ClewError, OSError, UnicodeError) as error:
+            require_room(folder, describe(error))
             kept, remedy = self.sessions.home.path / "batches/kept" / os.urandom(6).hex(), ""
             with suppress(OSError):
                 os.renames(folder / "work", kept)
                 remedy = f"The task's files are kept in {kept}."
-            raise ClewError(f"Cannot make the patch. {error}", remedy) from None
+            raise ClewError(f"Cannot make the patch. {describe(error).rstrip('.')}.", remedy) from None
 
 
 async def _check(shell: Shell, command: str, seconds: float) -> Check:

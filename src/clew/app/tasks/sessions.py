@@ -12,12 +12,12 @@ from clew.app.home import Home
 from clew.app.models import Models
 from clew.app.settings import Settings, load_settings
 from clew.app.tasks.git import LOCATING
+from clew.app.tasks.spending import require_prices
 from clew.app.tasks.task import Task
 from clew.app.trust import config_files
 from clew.extension.api import ExtensionAPI
 from clew.journal.journal import Journal
 from clew.schema.failures import ClewError
-from clew.schema.models import Prices
 from clew.workspace.sandbox.programs import expose
 from clew.workspace.sandbox.repository import git_folders
 from clew.workspace.shell import Shell
@@ -65,7 +65,7 @@ class Sessions:
         async with await self._start(Journal.create(), None, settings=settings, project=False, **chosen) as session:
             Models(settings, self.home, self.env).auth(session.model)
             if priced:
-                require_prices(session)
+                require_prices(session.model)
 
     def config_files(self, task: Task) -> tuple[Path, ...]:
         """The user's, and that of a trusted `cwd`, read from the original. A `repo` is never trusted."""
@@ -92,9 +92,3 @@ class Sessions:
         own = [original, *git_folders(original)] if Path(original).is_absolute() else []
         sandbox = replace(settings.sandbox, unwritable=(*settings.sandbox.unwritable, *own))
         return replace(settings, sandbox=sandbox, extensions=settings.extensions | {"undo": {"enabled": False}})
-
-
-def require_prices(session: AgentSession) -> None:
-    if session.model.prices == Prices():
-        cause = f"{session.model.name} has no prices, so a limit in dollars would never be reached."
-        raise ClewError(cause, "Give the model `prices` in config.toml, or use max_steps or timeout.")

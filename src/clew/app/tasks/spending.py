@@ -13,10 +13,11 @@ from msgspec import Struct
 from clew.agent.backoff import backoff
 from clew.agent.settings import RetrySettings
 from clew.app.tasks.folders import load, save
+from clew.app.tasks.room import require_room
 from clew.app.tasks.task import Task
 from clew.schema.failures import ClewError, ErrorClass, Failure
 from clew.schema.messages import NO_USAGE, Usage, sum_usage
-from clew.schema.models import Model
+from clew.schema.models import Model, Prices
 from clew.schema.stream import BlockEvent, Context, Done, StreamFn, StreamOptions
 
 _OVERLOADED = (503, 529)
@@ -48,6 +49,12 @@ class Budget:
     def settle(self, key: str, cost: float) -> None:
         self.open.pop(key, None)
         self.settled += cost
+
+
+def require_prices(model: Model) -> None:
+    if model.prices == Prices():
+        cause = f"{model.name} has no prices, so a limit in dollars would never be reached."
+        raise ClewError(cause, "Give the model `prices` in config.toml, or use max_steps or timeout.")
 
 
 class Pause(Struct):
@@ -96,21 +103,30 @@ class Meter:
         """`lost` is what an attempt used on a machine that is gone."""
         self.task, self.folder, self.budget = task, folder, budget
         before = spent_in(folder) or Spent(lost)
-        self.usage, self._steps, self._began = before.usage, before.steps, time.monotonic() - before.seconds
+        self.usage, self._steps, self._seconds = before.usage, before.steps, before.seconds
+        self._began: float | None = None
         budget.open[task.key] = self.usage.cost.total
         self.failure: Failure | None = None  # of the provider's last answer
         self.held_back = False  # by the batch's budget
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self._began
+        return self._seconds + (time.monotonic() - self._began if self._began else 0)
+
+    def start_clock(self) -> None:
+        """Only once the copy is made: a slow clone must not use up the task's timeout."""
+        self._began = time.monotonic()
+
+    def require_prices(self, model: Model) -> None:
+        if self.task.max_cost or self.budget.limit is not None:
+            require_prices(model)
 
     def metered(self, stream: StreamFn, throttle: Throttle, retry: RetrySettings) -> StreamFn:
         async def send(
             model: Model, context: Context, options: StreamOptions
         ) -> AsyncGenerator[BlockEvent | Done, None]:
             await throttle.wait(model.provider)
-            self._admit()
+            self._admit(model)
             sent = time.monotonic()
             async with aclosing(stream(model, context, options)) as events:
                 async for event in events:
@@ -121,8 +137,10 @@ class Meter:
 
         return send
 
-    def _admit(self) -> None:
+    def _admit(self, model: Model) -> None:
         task, self.failure = self.task, None
+        require_room(self.folder)
+        self.require_prices(model)  # a sub-agent or a fallback may have another model
         if task.max_steps and self._steps >= task.max_steps:
             raise ClewError(f"Stopped at the task's max_steps, {task.max_steps}.")
         if task.max_cost and self.usage.cost.total >= task.max_cost:

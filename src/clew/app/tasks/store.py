@@ -11,7 +11,7 @@ from clew.app.tasks.git import GitError, git, line, names
 
 # This outranks every .gitattributes, so no filter runs, no line end is converted and no diff driver is chosen.
 _VERBATIM = "* -text !eol -filter -ident !working-tree-encoding diff=clew\n"
-_UNTRACKED = ("ls-files", "-z", "--others", "--exclude-standard")
+_UNTRACKED = ("ls-files", "-z", "--others", "--killed", "--exclude-standard")  # killed: where a file was
 
 
 class Store:
@@ -38,12 +38,12 @@ class Store:
         """What has changed since `index` was made for `tree`. Applied with git, it gives the very same bytes."""
         now = Path(shutil.copy2(index, f"{index}.{os.urandom(4).hex()}"))  # its age tells git which files to trust
         await self._stage(work, now, await self._added_by_force(work))
-        diff = ("diff-index", "--cached", "--patch", "--binary", tree, "--")
-        patch = await self._git(work, now, *diff)
+        diff = ("diff-index", "--cached", "--patch", "--binary", tree)
         with suppress(UnicodeDecodeError):
-            return patch.decode()
-        # JSON holds only Unicode, so text in another encoding goes as binary.
-        binary = await self._git(work, now, "-c", "diff.clew.binary=true", *diff)
+            return (await self._git(work, now, *diff, "--find-renames", "--")).decode()
+        # JSON holds only Unicode, so text in another encoding goes as binary. The two must pair the same files.
+        patch = await self._git(work, now, *diff, "--find-renames=100%", "--")
+        binary = await self._git(work, now, "-c", "diff.clew.binary=true", *diff, "--find-renames=100%", "--")
         return "".join(map(_text_or_binary, _files(patch), _files(binary)))
 
     async def _stage(self, work: Path, index: Path, tracked: Iterable[bytes]) -> None:

@@ -5,17 +5,17 @@ import os
 import resource
 from argparse import Namespace
 from collections.abc import Coroutine
-from contextlib import closing, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from clew.app.tasks.folders import discard
+from clew.app.tasks.folders import discard, finish_discarding, locked
 from clew.app.tasks.sessions import Sessions
 from clew.app.tasks.spending import Budget
-from clew.app.tasks.task import digest
+from clew.app.tasks.task import Task, digest
 from clew.frontends import console
 from clew.frontends.batch.local import ThisMachine
 from clew.frontends.batch.places import Place, run_missing
@@ -32,29 +32,32 @@ _DESCRIPTORS = 65_536  # a running task holds a few dozen
 
 
 async def run(options: Namespace) -> int:
-    files = [os.path.realpath(path) for path in (options.tasks, options.out, options.predictions) if path]
-    if len(set(files)) < len(files):
-        raise ClewError("The tasks, --out and --predictions must be different files.", "Choose another name.")
+    _check_names(options)
     sessions = _sessions(options)
-    folder = sessions.home.path / "batches" / digest(os.fsencode(files[1]))
+    folder = sessions.home.path / "batches" / digest(os.fsencode(os.path.realpath(options.out)))
     place: Place = (_fleet("submitter").Fleet if options.temporal else ThisMachine)(options, sessions, folder)
     await place.open()
-    with (
-        closing(await TaskFile.read(Path(options.tasks), place.vet)) as tasks,
-        closing(Results(Path(options.out))) as results,
-    ):
-        if results.is_new:  # what is left of an earlier batch of this name
-            await discard(folder)
+    async with AsyncExitStack() as stack:
+        results = stack.enter_context(closing(Results(Path(options.out))))
+        done = {str(result.id) for result in results}
+        try:
+            tasks = stack.enter_context(closing(await _read(Path(options.tasks), done, place, folder.parent)))
+        except BaseException:
+            if results.is_new:
+                Path(options.out).unlink(missing_ok=True)
+            raise
+        # The lock on the results does not hold once somebody has replaced that file.
+        if results.is_new:
+            async with locked(folder, results.taken):
+                await discard(folder)  # what is left of an earlier batch of this name
+        await stack.enter_async_context(locked(folder, results.taken))
         with closing(Report(len(tasks.ids))) as report:
-            done = set()
-            for result in results:
-                if (name := str(result.id)) in tasks.ids and name not in done:
-                    done.add(name)
-                    report.count(result)
+            for result in results.of(tasks.ids):
+                report.count(result)
             budget = Budget(options.budget, report.cost)
             code = await _until_signalled(run_missing(tasks, done, place, budget, results, report))
         if options.predictions:
-            write_predictions(Path(options.predictions), (each for each in results if str(each.id) in tasks.ids))
+            write_predictions(Path(options.predictions), results.of(tasks.ids))
         console.show(report.table())
         if report.missing:
             why = "Interrupted. Run it again" if code else f"The budget is spent (${budget.spent:.4f}). Raise --budget"
@@ -68,6 +71,22 @@ async def work(options: Namespace) -> int:
     return await _until_signalled(_fleet("worker").serve(options, _sessions(options)))
 
 
+def _check_names(options: Namespace) -> None:
+    files = [os.path.realpath(path) for path in (options.tasks, options.out, options.predictions) if path]
+    if len(set(files)) < len(files):
+        raise ClewError("The tasks, --out and --predictions must be different files.", "Choose another name.")
+    if options.predictions and not options.predictions.endswith((".json", ".jsonl")):
+        raise ClewError("SWE-bench reads predictions only from a .json or .jsonl file.", "Choose such a name.")
+
+
+async def _read(path: Path, done: set[str], place: Place, scratch: Path) -> TaskFile:
+    async def vet(task: Task) -> None:
+        if str(task.id) not in done:  # a finished task's folder or key may be gone by now
+            await place.vet(task)
+
+    return await TaskFile.read(path, vet, scratch)
+
+
 def _sessions(options: Namespace) -> Sessions:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
@@ -76,6 +95,7 @@ def _sessions(options: Namespace) -> Sessions:
     with explained("write", sessions.home.path):
         for folder in (sessions.home.path, sessions.home.path / "batches"):
             folder.mkdir(0o700, parents=True, exist_ok=True)
+    finish_discarding(sessions.home.path / "batches")
     return sessions
 
 

@@ -18,7 +18,8 @@ class Place(Protocol):
     async def vet(self, task: Task) -> None:
         """Raises ClewError for a task that cannot run there."""
 
-    def cost_so_far(self, task: Task) -> float: ...
+    def expect(self, task: Task) -> float:
+        """Is told of each task that is to run, before any does. Returns what it has cost so far."""
 
     async def run(self, task: Task, budget: Budget) -> Result:
         """Goes on with the task if it was begun before."""
@@ -33,7 +34,8 @@ async def run_missing(
     for task in tasks:
         if str(task.id) in done:
             await place.forget(task)
-        elif cost := place.cost_so_far(task):
+    for task in tasks:
+        if str(task.id) not in done and (cost := place.expect(task)):
             budget.open[task.key] = cost
     missing = (task for task in tasks if str(task.id) not in done)
 

@@ -3,7 +3,7 @@
 import codecs
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 import msgspec
@@ -12,7 +12,7 @@ from clew.app.tasks.task import Result
 from clew.frontends import console
 from clew.schema.failures import ClewError
 from clew.schema.text import parse_json
-from clew.workspace.files import explained
+from clew.workspace.files import explained, status_of
 
 _OPENING = b'{"id":'
 
@@ -20,6 +20,7 @@ _OPENING = b'{"id":'
 class Results:
     def __init__(self, path: Path) -> None:
         self._path, self.is_new = path, not os.path.exists(path)
+        self.taken = ClewError(f"Another batch is writing {path}.", "Wait for it, or choose another --out.")
         if not (self.is_new or path.is_file()):
             raise ClewError(f"{path} is not a file.", "Name a file for --out, from which a batch can be continued.")
         with explained("write", path):
@@ -29,7 +30,7 @@ class Results:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 self._file.close()
-                raise ClewError(f"Another batch is writing {path}.", "Wait for it, or choose another --out.") from None
+                raise self.taken from None
 
     def __iter__(self) -> Iterator[Result]:
         """Read to its end, it also mends a last line that a crash cut short."""
@@ -49,6 +50,14 @@ class Results:
             self._write(b"\n")
         return None
 
+    def of(self, ids: Container[str]) -> Iterator[Result]:
+        """One for each of these that has any. Files that were joined may hold several."""
+        seen: set[str] = set()
+        for result in self:
+            if (name := str(result.id)) in ids and name not in seen:
+                seen.add(name)
+                yield result
+
     def append(self, result: Result) -> None:
         # Some readers split lines at these too.
         line = msgspec.json.encode(result)
@@ -60,10 +69,19 @@ class Results:
         self._file.close()
 
     def _write(self, data: bytes) -> None:
+        """Whole or not at all: on a full disk a shorter line could yet follow, and bury the part of this one."""
+        descriptor = self._file.fileno()
         with explained("write", self._path):
-            while data:
-                data = data[os.write(self._file.fileno(), data) :]
-            os.fsync(self._file.fileno())
+            before, now = os.fstat(descriptor), status_of(self._path)
+            if not (now and os.path.samestat(before, now)):
+                raise ClewError(f"{self._path} was removed or replaced while the batch ran.", "Run it again to go on.")
+            try:
+                while data:
+                    data = data[os.write(descriptor, data) :]
+                os.fsync(descriptor)
+            except OSError:
+                os.ftruncate(descriptor, before.st_size)
+                raise
 
     def _set_aside(self, line: bytes) -> None:
         aside = Path(f"{self._path}.torn")

@@ -1,5 +1,6 @@
 """The task file. It is checked whole, and its tasks then wait on disk, so that their number costs no memory."""
 
+import asyncio
 import io
 import os
 import re
@@ -24,13 +25,15 @@ _SHOWN_LINES = 5
 
 
 class TaskFile:
-    def __init__(self) -> None:
+    def __init__(self, scratch: Path) -> None:
         self.ids: dict[str, int] = {}  # each with its line
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        self._scratch = scratch
+        with explained("write", scratch):
+            self._spool = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
 
     @classmethod
-    async def read(cls, path: Path, vet: Callable[[Task], Awaitable[None]]) -> Self:
-        tasks, folder = cls(), path.absolute().parent if path.is_file() else Path.cwd()
+    async def read(cls, path: Path, vet: Callable[[Task], Awaitable[None]], scratch: Path) -> Self:
+        tasks, folder = cls(scratch), path.absolute().parent if path.is_file() else Path.cwd()
         problems: dict[str, list[int]] = defaultdict(list)
         for number, text in _lines(path):
             try:
@@ -38,17 +41,24 @@ class TaskFile:
                 if (first := tasks.ids.setdefault(str(task.id), number)) != number:
                     raise ClewError(f"The id {task.id!r} is already on line {first}.", "Give each task its own.")
                 await vet(task)
-                tasks._spool.write(msgspec.json.encode(task) + b"\n")
             except ClewError as error:
                 problems[str(error)].append(number)
                 if len(problems) == MAX_PROBLEMS:
                     break
+            else:
+                tasks._add(task)
+            await asyncio.sleep(0)  # for Ctrl-C
         if problems or not tasks.ids:
             tasks.close()
             listed = "".join(f"\n  {_where(numbers)}: {problem}" for problem, numbers in problems.items())
             more = "\n  There may be more." * (len(problems) == MAX_PROBLEMS)
             raise ClewError(f"Nothing was run, as {path} has {f'mistakes:{listed}{more}' if listed else 'no tasks.'}")
         return tasks
+
+    def _add(self, task: Task) -> None:
+        with explained("write", self._scratch):
+            self._spool.write(msgspec.json.encode(task) + b"\n")
+            self._spool.flush()
 
     def __iter__(self) -> Iterator[Task]:
         self._spool.seek(0)
@@ -107,7 +117,9 @@ def _check(task: Task) -> None:
 
 def _located(task: Task, folder: Path) -> Task:
     def whole(path: str) -> str:
-        return os.path.realpath(folder / os.path.expanduser(path))
+        if (real := os.path.realpath(folder / os.path.expanduser(path))) != well_formed(real):
+            raise ClewError(f"The path {well_formed(real)} is not UTF-8.", "Rename the folder.")
+        return real
 
     if task.cwd:
         return replace(task, cwd=whole(task.cwd))

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import socket
 from argparse import Namespace
 from contextlib import suppress
 from datetime import timedelta
@@ -12,9 +13,6 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
-from temporalio.api.enums.v1 import TaskQueueType
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
@@ -23,9 +21,9 @@ from temporalio.service import RPCError
 from clew.app.tasks.folders import load, save
 from clew.app.tasks.sessions import Sessions
 from clew.app.tasks.spending import Budget, OutOfBudget
-from clew.app.tasks.task import Result, Task
-from clew.frontends import console
+from clew.app.tasks.task import Result, Task, digest
 from clew.frontends.batch.fleet.connection import connect
+from clew.frontends.batch.fleet.presence import Presence
 from clew.frontends.batch.fleet.workflows import HEARTBEAT_SECONDS, Delivery, Order, TaskWorkflow
 from clew.frontends.batch_options import FLEET_JOBS
 from clew.frontends.options import parse
@@ -34,6 +32,8 @@ from clew.schema.messages import Usage
 from clew.workspace.files import explained
 
 Handle = WorkflowHandle[Any, bytes]
+
+_LEAST_LEASE = 3  # seconds, since Temporal lets an id start only one workflow a second
 
 
 class Ticket(Struct, frozen=True):
@@ -45,6 +45,7 @@ class Ticket(Struct, frozen=True):
 
 class Fleet:
     _client: Client
+    _presence: Presence
 
     def __init__(self, options: Namespace, sessions: Sessions, folder: Path) -> None:
         self.jobs: int = options.jobs or FLEET_JOBS
@@ -58,14 +59,9 @@ class Fleet:
                 cause = f"With --temporal, --{name.replace('_', '-')} is each worker's to decide."
                 raise ClewError(cause, "Give it to `clew worker`.")
         self._client = await connect(options.temporal)
-        question = DescribeTaskQueueRequest(
-            namespace=self._client.namespace,
-            task_queue=TaskQueue(name=options.queue),
-            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
-        )
-        with suppress(RPCError):
-            if not (await self._client.workflow_service.describe_task_queue(question)).pollers:
-                console.tell(f"The queue {options.queue!r} has no worker yet. Start `clew worker` on each machine.")
+        name = f"clew-lease-{digest([socket.gethostname(), os.fsencode(self._tickets)])}"  # the same in a later run
+        lease = None if options.budget is None else name
+        self._presence = Presence(self._client, options.queue, lease, max(options.worker_timeout, _LEAST_LEASE))
 
     async def vet(self, task: Task) -> None:
         if re.match(r"https?://[^/]*@|\w+://[^/]*:[^/]*@", task.repo or ""):
@@ -74,7 +70,7 @@ class Fleet:
         if any(key in text for text in (task.prompt, task.check or "") for key in self._keys):
             raise ClewError("The task holds a provider's key, which Temporal would keep.", "Leave it out.")
 
-    def cost_so_far(self, task: Task) -> float:
+    def expect(self, task: Task) -> float:
         return ticket.cost if (ticket := load(self._tickets / task.key, Ticket)) else 0
 
     async def run(self, task: Task, budget: Budget) -> Result:
@@ -88,21 +84,17 @@ class Fleet:
                 save(path, ticket := Ticket(f"clew-{label}-{os.urandom(8).hex()}"))
         handle = self._client.get_workflow_handle(ticket.workflow, result_type=bytes)
         try:
-            await self._start(task, ticket.workflow, budget)
-            return await self._collect(await self._follow(handle, task, budget))
+            while True:
+                await self._start(task, ticket.workflow, budget)
+                if result := await self._outcome(handle, task, budget):
+                    return result
+                if budget.exhausted:  # or else it stopped at a lapsed lease, or at the budget of an earlier run
+                    raise OutOfBudget
         except (asyncio.CancelledError, OutOfBudget):
             # Unlike a request to cancel, this needs no worker to take effect. The one at work hears of it and stops.
             with suppress(RPCError):
                 await handle.terminate(reason="The batch was stopped.", rpc_timeout=timedelta(seconds=10))
             raise
-        except WorkflowFailureError as error:
-            cause: BaseException = error
-            while cause.__cause__:
-                cause = cause.__cause__
-            if isinstance(cause, ApplicationError) and cause.type == OutOfBudget.__name__:
-                budget.open[task.key] = cause.details[0]
-                raise OutOfBudget from None
-            return Result(task.id, "error", reason=f"Temporal gave the task up: {cause}")
         except RPCError as error:
             raise ClewError(f"Temporal failed: {error}.", "Run the batch again to go on.") from None
         finally:
@@ -113,9 +105,10 @@ class Fleet:
         (self._tickets / task.key).unlink(missing_ok=True)
 
     async def _start(self, task: Task, workflow: str, budget: Budget) -> None:
+        await self._presence.keep_up()
         options, cost = self._options, budget.open.get(task.key, 0)
         left = None if budget.limit is None else budget.limit - budget.spent + cost
-        order = Order(replace(task, model=task.model or options.model), self._batch, left, cost)
+        order = Order(replace(task, model=task.model or options.model), self._batch, left, cost, self._presence.lease)
         with suppress(WorkflowAlreadyStartedError):  # it ended while nobody was waiting
             await self._client.start_workflow(
                 TaskWorkflow.run,
@@ -127,12 +120,29 @@ class Fleet:
                 task_timeout=timedelta(seconds=min(options.worker_timeout, 10)),
             )
 
+    async def _outcome(self, handle: Handle, task: Task, budget: Budget) -> Result | None:
+        """None if its worker held it back."""
+        try:
+            return await self._collect(await self._follow(handle, task, budget))
+        except WorkflowFailureError as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            if isinstance(cause, ApplicationError) and cause.type == OutOfBudget.__name__:
+                budget.open[task.key] = cause.details[0]
+                return None
+            reason = f"Temporal gave the task up: {cause}"
+            return Result(task.id, "error", reason=reason, cost=budget.open.get(task.key, 0))
+
     async def _follow(self, handle: Handle, task: Task, budget: Budget) -> bytes:
         """Under a budget, it meanwhile reads the task's cost from its heartbeats."""
-        every = None if budget.limit is None else min(HEARTBEAT_SECONDS, self._options.worker_timeout / 2)
+        every = min(HEARTBEAT_SECONDS, self._options.worker_timeout / 3)
         ending = asyncio.create_task(handle.result())
         try:
             while not (await asyncio.wait([ending], timeout=every))[0]:
+                await self._presence.keep_up()
+                if budget.limit is None:
+                    continue
                 for attempt in (await handle.describe()).raw_description.pending_activities:
                     for beat in attempt.heartbeat_details.payloads:
                         budget.open[task.key] = msgspec.json.decode(beat.data, type=Usage).cost.total

@@ -14,12 +14,14 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from clew.app.tasks.folders import locked
+from clew.app.tasks.room import OutOfRoom
 from clew.app.tasks.runner import Runner
 from clew.app.tasks.sessions import Sessions
 from clew.app.tasks.spending import Budget, Meter, OutOfBudget
 from clew.app.tasks.task import Task, digest
 from clew.frontends import console
 from clew.frontends.batch.fleet.connection import connect
+from clew.frontends.batch.fleet.presence import is_held
 from clew.frontends.batch.fleet.workflows import (
     HEARTBEAT_SECONDS,
     PARCEL_BYTES,
@@ -55,15 +57,18 @@ async def serve(options: Namespace, sessions: Sessions) -> None:
     )
     async with worker:
         console.tell(f"Taking up to {jobs} tasks at a time from the queue {options.queue!r}.")
-        while True:
+        while not bench.fault.done():
             await bench.sweep()
-            await asyncio.sleep(_SWEEP_SECONDS)
+            await asyncio.wait([bench.fault], timeout=_SWEEP_SECONDS)
+    raise bench.fault.result()
 
 
 class Bench:
     def __init__(self, sessions: Sessions) -> None:
         self._root = sessions.home.path / "batches/worker"
         self._runner = Runner(sessions, self._root)
+        # It ends the worker, which would otherwise take task after task and use up their attempts.
+        self.fault: asyncio.Future[OutOfRoom] = asyncio.get_running_loop().create_future()
 
     @activity.defn(name=RUN_TASK)
     async def run_task(self, payload: bytes) -> bytes:
@@ -78,10 +83,14 @@ class Bench:
                 activity.heartbeat(msgspec.json.encode(meter.usage if meter else lost))
                 await asyncio.sleep(0.25)  # the library sends only as many as are needed
 
-        beating = asyncio.create_task(beat())
+        budget, chores = Budget(order.budget), [asyncio.create_task(beat())]
         try:
+            if order.lease:
+                if not await is_held(activity.client(), order.lease):
+                    raise OutOfBudget
+                chores.append(asyncio.create_task(_spend_while_held(order.lease, budget)))
             async with locked(folder):  # workers may share a home, and an earlier attempt may still be alive
-                meter = Meter(order.task, folder, Budget(order.budget), lost)
+                meter = Meter(order.task, folder, budget, lost)
                 result = await self._runner.run(meter, order.batch)
                 console.tell(" ".join(f"{result.status} {str(result.id)[:200]}".split()))
                 data = msgspec.json.encode(result)
@@ -93,8 +102,14 @@ class Bench:
         except OutOfBudget as error:
             cost = (meter.usage if meter else lost).cost.total
             raise ApplicationError(str(error), cost, type=OutOfBudget.__name__, non_retryable=True) from None
+        except OutOfRoom as error:
+            if not self.fault.done():
+                self.fault.set_result(error)
+            # The pause lets this worker leave, so that the next attempt goes to another.
+            raise ApplicationError(str(error), next_retry_delay=timedelta(seconds=HEARTBEAT_SECONDS)) from None
         finally:
-            beating.cancel()
+            for chore in chores:
+                chore.cancel()
 
     async def sweep(self) -> None:
         """A worker never learns that a batch has ended, or that another worker has finished its interrupted task."""
@@ -102,6 +117,14 @@ class Bench:
             with suppress(FileNotFoundError):
                 if _age(folder) > _KEPT_SECONDS:
                     await self._runner.forget(folder)
+
+
+async def _spend_while_held(lease: str, budget: Budget) -> None:
+    pause = (activity.info().heartbeat_timeout or timedelta()).total_seconds() / 2
+    await asyncio.sleep(pause)
+    while await is_held(activity.client(), lease):
+        await asyncio.sleep(pause)
+    budget.limit = 0
 
 
 async def _deliver(data: bytes) -> bytes:

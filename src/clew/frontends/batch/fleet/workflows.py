@@ -19,6 +19,7 @@ class Order(Struct, frozen=True):
     batch: str
     budget: float | None  # what the other tasks had left of the batch's
     cost: float  # of its work before the batch was last stopped
+    lease: str | None = None  # under a budget, the workflow that runs for as long as the submitter lives
 
 
 class Delivery(Struct, frozen=True):
