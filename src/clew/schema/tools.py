@@ -45,6 +45,7 @@ class Access(Struct, frozen=True):
     host: str | None = None  # the web host that Clew itself will contact
     foreign: bool = False  # a program that no sandbox confines does the work
     effect: Effect | None = None  # of this call, where it is not the tool's usual one
+    consent: str | None = None  # why the user has to agree, unless a rule allows the tool or permissions are full
 
 
 class Invocation(Struct, frozen=True):
