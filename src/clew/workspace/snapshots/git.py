@@ -1,10 +1,11 @@
-"""What a snapshot needs to know of the user's repositories. It only ever reads their files."""
+"""Where the HEAD of the user's repository is. Nothing here writes to it."""
 
 import os
 import re
 import shlex
 import subprocess
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -15,6 +16,9 @@ from clew.workspace.sandbox.programs import own_environment
 from clew.workspace.sandbox.repository import find_repository
 from clew.workspace.snapshots.limits import MB
 
+_MAX_HOPS = 5
+_OWN_REFS = ("refs/bisect/", "refs/worktree/", "refs/rewritten/")  # each work tree has its own
+
 
 class Head(Struct, frozen=True, array_like=True):
     branch: str  # the full name of a ref; empty when detached
@@ -22,16 +26,14 @@ class Head(Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, root: bytes) -> "Head | None":
+        """None outside a repository, and where it cannot be told."""
         if not (folders := find_repository(os.fsdecode(root))[1]):
             return None
-        head = _text(folders[0], "HEAD")
-        if not head.startswith("ref: "):
-            return cls("", head)
-        branch = head.removeprefix("ref: ")
-        if commit := _text(folders[-1], branch):
-            return cls(branch, commit if re.fullmatch("[0-9a-f]+", commit) else "")
-        packed, found, _ = f"{_text(folders[-1], 'packed-refs')}\n".partition(f" {branch}\n")
-        return cls(branch, packed.rpartition("\n")[2] if found else "")
+        with suppress(ClewError, OSError, ValueError, subprocess.SubprocessError):
+            if os.path.isdir(f"{folders[-1]}/reftable"):
+                return _asked(folders[0], *(_read(folder, "reftable/tables.list") for folder in folders))
+            return _from_files(folders[0], folders[-1])
+        return None
 
     def command_from(self, now: "Head") -> str:
         """Returns HEAD and the index to this place, and leaves the files alone."""
@@ -44,20 +46,46 @@ class Head(Struct, frozen=True, array_like=True):
         return " && ".join(shlex.join(["git", *step]) for step in steps)
 
 
-def tracked_files(index: str, store: Path) -> list[bytes]:
-    """The paths in an index. Git reads it as the store's own, so no setting or hook of the repository applies."""
-    env = {"PATH": own_environment().get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1"}
-    env |= {"GIT_DIR": os.path.abspath(store), "GIT_INDEX_FILE": index}
-    with suppress(OSError, subprocess.SubprocessError):
-        listed = subprocess.run(
-            ["git", "ls-files", "-z"], cwd=store, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=10
+def _from_files(own: str, shared: str) -> Head:
+    branch, name = "", "HEAD"
+    for _ in range(_MAX_HOPS):
+        folder = own if name == "HEAD" or name.startswith(_OWN_REFS) else shared
+        if os.path.islink(link := f"{folder}/{name}") and (target := os.readlink(link)).startswith("refs/"):
+            name = target
+        elif (value := _read(folder, name)).startswith(b"ref:"):
+            name = value[4:].strip().decode()
+        else:
+            packed = b"" if value else _read(shared, "packed-refs") + b"\n"
+            before, found, _after = packed.partition(b" %b\n" % name.encode())
+            value = before.rpartition(b"\n")[2] if found else value
+            if re.fullmatch(b"[0-9a-f]*", value) and (branch or value):
+                return Head(branch, value.decode())
+            break
+        branch = branch or name
+    raise ValueError(name)
+
+
+@lru_cache(8)
+def _asked(folder: str, *tables: bytes) -> Head:
+    """Git reads a reftable, whose list of `tables` changes with every ref. Neither command runs another program."""
+
+    def git(*arguments: str) -> str:
+        env = {"PATH": own_environment().get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1", "GIT_DIR": folder}
+        done = subprocess.run(
+            ["git", *arguments, "-q", "HEAD"],
+            cwd="/",
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=5,
         )
-        return listed.stdout.split(b"\0")[:-1]
-    return []
+        if done.returncode != 1:  # which means detached, or unborn
+            done.check_returncode()
+        return done.stdout.strip().decode()
+
+    return Head(git("symbolic-ref"), git("rev-parse", "--verify"))
 
 
-def _text(folder: str, name: str) -> str:
-    try:
-        return read_bytes(Path(folder, name), 64 * MB).decode(errors="replace").strip()
-    except (ClewError, ValueError):
-        return ""
+def _read(folder: str, name: str) -> bytes:
+    """Raises ClewError for a file that is there and cannot be read, which must not pass for a branch with no commit."""
+    return read_bytes(path, 256 * MB).strip() if os.path.isfile(path := Path(folder, name)) else b""

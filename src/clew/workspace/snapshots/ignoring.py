@@ -1,27 +1,23 @@
 """Which folders git ignores. Ignored files outside them are saved all the same, so only folders are ever judged."""
 
 import os
-import re
 import zlib
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from clew.schema.failures import ClewError
 from clew.workspace.files import read_bytes
 from clew.workspace.sandbox.repository import find_repository, git_folders
 from clew.workspace.snapshots.items import ancestors
 from clew.workspace.snapshots.limits import MB
-
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
+from clew.workspace.snapshots.patterns import Pattern, patterns_in
 
 # Ignored unless a rule says otherwise, for the sake of folders that have no rules.
 DEPENDENCIES = frozenset(
     b"node_modules bower_components .venv venv __pycache__ .tox .nox .mypy_cache .pytest_cache .ruff_cache "
     b".gradle .terraform".split()
 )
+_EDITION = 1  # snapshots store verdicts, so it rises when the same rules may give other ones
 
 
 class Rules:
@@ -29,7 +25,7 @@ class Rules:
 
     def __init__(self, folder: bytes = b"/", text: bytes = b"", outer: "Rules | None" = None) -> None:
         self._prefix, self._text, self._outer = os.path.join(folder, b""), text, outer
-        self.key: int = zlib.crc32(self._prefix + text, outer.key if outer else 0)
+        self.key: int = zlib.crc32(self._prefix + text, outer.key if outer else _EDITION)
 
     @classmethod
     def above(cls, root: bytes) -> "Rules":
@@ -46,39 +42,30 @@ class Rules:
 
     def inside(self, folder: bytes, gitignore: bytes, *, repository: bool) -> "Rules":
         if repository:
-            excludes = [rules_in(os.fsencode(f"{git}/info/exclude")) for git in git_folders(os.fsdecode(folder))]
+            excludes = [rules_in(os.fsencode(f"{git}/info/exclude")) for git in git_folders(os.fsdecode(folder))[-1:]]
             return Rules(folder, b"\n".join([*excludes, gitignore]))
         return Rules(folder, gitignore, self) if gitignore else self
 
     def ignores(self, folder: bytes) -> bool:
+        name = os.path.basename(folder)
         rules: Rules | None = self
         while rules:
-            if (verdict := rules._verdict(folder)) is not None:
-                return verdict
+            texts = name + b"/", folder[len(rules._prefix) :] + b"/"
+            for pattern in rules._patterns:
+                if pattern.matches(texts[pattern.anchored]):
+                    return not pattern.negated
             rules = rules._outer
-        return os.path.basename(folder) in DEPENDENCIES
-
-    def _verdict(self, folder: bytes) -> bool | None:
-        if not self._spec:
-            return None
-        return self._spec.check_file(os.fsdecode(folder[len(self._prefix) :])).include
+        return name in DEPENDENCIES
 
     @cached_property
-    def _spec(self) -> "GitIgnoreSpec | None":
-        # Every path is a folder's. Matched with its slash, `logs/*` would take in `logs` itself.
-        lines = [line.rstrip(" ").removesuffix("/") for line in os.fsdecode(self._text).splitlines()]
-        if not (lines := [line for line in lines if line and not line.startswith("#")]):
-            return None
-        from pathspec import GitIgnoreSpec  # slow to import, and a warm snapshot remembers its verdicts
-
-        spec = GitIgnoreSpec([])
-        for line in lines:
-            with suppress(ValueError, re.error):
-                spec += GitIgnoreSpec.from_lines([line])
-        return spec
+    def _patterns(self) -> list[Pattern]:
+        """The last first, since it decides. A warm snapshot remembers its verdicts, and never asks."""
+        return list(patterns_in(self._text))[::-1]
 
 
 def rules_in(path: bytes) -> bytes:
+    if path.endswith(b"/.gitignore") and os.path.islink(path):  # git does not follow it
+        return b""
     try:
         return read_bytes(Path(os.fsdecode(path)), MB).removeprefix(b"\xef\xbb\xbf")
     except ClewError:

@@ -4,7 +4,7 @@ import os
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import islice
@@ -12,14 +12,14 @@ from itertools import islice
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from clew.workspace.sandbox.repository import find_repository
-from clew.workspace.snapshots.git import tracked_files
+from clew.workspace.sandbox.repository import find_repository, git_folders
 from clew.workspace.snapshots.ignoring import Rules, rules_in
 from clew.workspace.snapshots.items import IGNORED, Item, ancestors, is_folder
 from clew.workspace.snapshots.limits import MB, Limits
 from clew.workspace.snapshots.snapshot import Files, Folder, Snapshot
 from clew.workspace.snapshots.stamps import folder_stamps, stamp_of
 from clew.workspace.snapshots.store import Store, status_at, unsaved
+from clew.workspace.snapshots.tracked import tracked_paths
 
 SECOND = 10**9
 TICK = SECOND // 100  # by which a file's time may lag the clock
@@ -158,18 +158,26 @@ class Scan:
             return known
         ignored = {path for path, folder in folders.items() if folder.item.gap == IGNORED}
         places = [self._scope.root, *(path for path, folder in folders.items() if folder.repository)]
-        indexes: dict[bytes, tuple[str, int]] = {}
+        indexes: dict[bytes, tuple[list[str], int]] = {}
         for top, git in map(find_repository, map(os.fsdecode, places if ignored else [])):
             with suppress(OSError):
-                indexes |= {os.fsencode(top): (f"{own}/index", stamp_of(os.stat(f"{own}/index"))) for own in git[:1]}
+                indexes |= {os.fsencode(top): (git, stamp_of(os.stat(f"{own}/index"))) for own in git[:1]}
         key = zlib.crc32(ascii((indexes, sorted(ignored))).encode())
         if key == known[0]:
             return known
         is_inside = cache(lambda folder: folder in ignored or not ignored.isdisjoint(ancestors(folder)))
-        paths = (
-            b"%b/%b" % (top, name) for top, (at, _) in indexes.items() for name in tracked_files(at, self._store.path)
-        )
-        wanted = (path for path in paths if is_inside(path.rpartition(b"/")[0]) and os.path.normpath(path) == path)
+
+        def listed(top: bytes, git: list[str]) -> Iterator[bytes]:
+            prefix = os.path.join(top, b"")
+            for name, is_submodule in tracked_paths(git) if git else ():
+                path = prefix + name
+                if is_inside(path if is_submodule else path.rpartition(b"/")[0]) and os.path.normpath(path) == path:
+                    if not is_submodule:
+                        yield path
+                    elif os.path.realpath(path) == path:
+                        yield from listed(path, git_folders(os.fsdecode(path)))
+
+        wanted = (path for top, (git, _) in indexes.items() for path in listed(top, git))
         if holes := set(self._scope.holes):
             wanted = (path for path in wanted if holes.isdisjoint((path, *ancestors(path))))
         return key, list(islice(wanted, max(self._limits.max_files - self._count, 0)))
