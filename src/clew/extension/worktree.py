@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from clew.agent.hooks import Call
 from clew.extension.sources import worktree_claims
+from clew.extension.worktree_scripts import CREATE, MERGE, PRELUDE, REMOVE, SAVE
 from clew.schema.failures import ClewError
 from clew.schema.messages import text_of
 from clew.workspace.files import explained
@@ -28,48 +29,6 @@ if TYPE_CHECKING:
     from clew.extension.api import ExtensionAPI
 
 _SECONDS = 600
-
-# Prints the id of a tree with the files as they are now. The copy of the index spares the real one, and stays in use.
-_SNAPSHOT = """
-snapshot() {
-    index=$(unset GIT_INDEX_FILE; git rev-parse --git-path index)
-    if [ -f "$index" ]; then cp -p "$index" "$GIT_INDEX_FILE"; fi && git add -A :/ && git write-tree
-}
-"""
-_CREATE = """
-git rev-parse -q --verify HEAD > /dev/null || { echo "The repository has no commit yet."; exit 1; }
-(export GIT_INDEX_FILE="$scratch/index"; snapshot) > "$scratch/base"
-git worktree add -q --detach --no-checkout "$scratch/$name" HEAD
-cd "$scratch/$name"
-git read-tree -u --reset "$(cat ../base)"
-git reset -q
-mkdir -p "$cwd"
-touch "$scratch/in-use"
-"""
-_SAVE = """
-cd "$scratch/$name"
-export GIT_INDEX_FILE="$scratch/index"
-rm -f "$GIT_INDEX_FILE.lock"
-now=$(snapshot)
-mkdir -p "$(dirname "$patch")"
-git diff-tree -p --binary --full-index "$(cat "$scratch/base")" "$now" > "$patch.part"
-mv "$patch.part" "$patch"
-if [ -s "$patch" ]; then git apply --numstat "$patch" | cut -f3; else rm "$patch"; fi
-"""
-# Merged three ways in the copy of the index, so that a conflict leaves no mark in the workspace.
-_MERGE = """
-cd "$top"
-export GIT_INDEX_FILE="$scratch/index"
-now=$(snapshot)
-git apply --cached --3way --whitespace=nowarn "$patch"
-git diff-tree -p --binary "$now" "$(git write-tree)" > "$scratch/merged.patch"
-"""
-_REMOVE = """
-rm -f "$scratch/in-use"
-chmod -R u+rwX "$scratch" || true
-git worktree remove --force --force "$scratch/$name" || true
-rm -rf "$scratch"
-"""
 
 
 class Worktree:
@@ -101,7 +60,7 @@ class Worktree:
                 claim.write(os.fsencode(tree._scratch))
                 tree._scratch.mkdir(0o700)
             async with api.family.merging:  # git trips over a worktree that is half made
-                await tree._git(api.shell, _CREATE, "The worktree could not be made", "Run the sub-agent without one.")
+                await tree._git(api.shell, CREATE, "The worktree could not be made", "Run the sub-agent without one.")
             yield tree
         finally:
             with claim:
@@ -123,8 +82,8 @@ class Worktree:
     @property
     def description(self) -> str:
         return (
-            f"Working folder: {self.cwd}\nIt is your own git worktree of {self._api.cwd}, without the ignored files. "
-            "Change files only there, and do not commit: your changes are merged back when you finish."
+            f"Working folder: {self.cwd}\nIt is your own git worktree of {self._api.cwd}, without ignored files or "
+            "submodules. Change files only there, and do not commit: your changes are merged back when you finish."
         )
 
     def holds(self, path: str | None) -> bool:
@@ -152,7 +111,7 @@ class Worktree:
         kept = f"Nothing was merged, and its changes are kept in {self._patch}."
         merged = self._scratch / "merged.patch"
         async with self._api.family.merging:
-            await self._git(self._api.shell, _MERGE, "Its changes clash with others in the workspace", kept)
+            await self._git(self._api.shell, MERGE, "Its changes clash with others in the workspace", kept)
             if os.path.getsize(merged):
                 # From a subfolder, git would pass over the rest of the patch without a word.
                 command = shlex.join(["git", "-C", str(self._top), "apply", "--whitespace=nowarn", str(merged)])
@@ -165,7 +124,7 @@ class Worktree:
 
     async def _save(self) -> str:
         await self.shell.stop_all()
-        return await self._git(self.shell, _SAVE, "Its changes could not be collected", f"They are in {self.cwd}.")
+        return await self._git(self.shell, SAVE, "Its changes could not be collected", f"They are in {self.cwd}.")
 
     async def _close(self) -> None:
         in_use = (self._scratch / "in-use").exists()  # one that is half made or half removed holds no work
@@ -177,7 +136,7 @@ class Worktree:
         else:
             with suppress(ClewError):  # all that is left then is litter in the temporary folder
                 async with self._api.family.merging:
-                    await self._git(self._api.shell, _REMOVE, "", "")
+                    await self._git(self._api.shell, REMOVE, "", "")
         finally:
             await self.shell.close()
         with suppress(OSError):
@@ -189,7 +148,7 @@ class Worktree:
         names = " ".join(
             f"{name}={shlex.quote(str(value))}" for name, value in [*values.items(), ("patch", self._patch)]
         )
-        job = await shell.start(f"set -e; {names}\n{_SNAPSHOT}{script}")
+        job = await shell.start(f"set -e; {names}\n{PRELUDE}{script}")
         try:
             await job.wait(_SECONDS)
         finally:
