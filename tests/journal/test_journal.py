@@ -3,6 +3,9 @@ import os
 import resource
 import signal
 import stat
+import subprocess
+import sys
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -262,6 +265,43 @@ def test_an_append_that_fails_half_way_is_reported_and_harms_no_neighbour(journa
     journal.append(MessageEntry(user("five")))
     journal = reopened(journal)
     assert (said(journal), journal.problems) == (["one", "two", "three", "four", "five"], [])
+
+
+@pytest.mark.parametrize("name", ["", "a name"])
+def test_a_fork_is_told_from_its_original_in_a_list(journal, tmp_path, name):
+    def titles():
+        found = {each.path: each.listing().title for each in list_sessions(tmp_path / "s")}
+        return [found[journal.path], found[fork.path]]
+
+    journal.append(SessionInfo(name))
+    with journal.fork(tmp_path / "s") as fork:
+        original = name or "one"
+        assert titles() == [original, f"Fork of: {original}"]
+        time.sleep(0.002)  # entries are dated to the millisecond
+        for text in ("its own", "and more"):
+            fork.append(MessageEntry(user(text)))
+        assert titles() == [original, "its own"]
+        fork.append(SessionInfo("renamed"))
+        assert titles() == [original, "renamed"]
+
+
+@pytest.mark.parametrize("next_use", [reopened, lambda journal: journal.fork(journal.path.parent.parent)])
+def test_the_draft_of_a_killed_save_goes_and_one_that_is_being_written_stays(journal, next_use):
+    def drafts():
+        return list(journal.path.parent.glob(".*.draft"))
+
+    stalling = (
+        "import os, pathlib, sys; from clew.journal.journal import Journal; os.fsync = lambda _: input('held\\n');"
+        "path = pathlib.Path(sys.argv[1]); Journal.open(path, write=False).fork(path.parent.parent)"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", stalling, journal.path], **pipes) as forking:
+        forking.stdout.readline()
+        journal = next_use(journal)
+        assert len(drafts()) == 1
+        forking.kill()
+    next_use(journal)
+    assert not drafts()
 
 
 def test_sessions_belong_to_their_exact_folder(tmp_path):

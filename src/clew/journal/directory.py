@@ -7,7 +7,9 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
+from stat import S_ISREG
 
 from msgspec import Struct
 
@@ -35,14 +37,23 @@ class SessionFile(Struct, frozen=True):
             return bool(re.search(rb'"role": ?"(?!system)', data))
 
     def _title(self) -> str:
-        """The session's name, else its first prompt."""
+        """The session's name, else its first prompt. A fork says that it is one until it has its own of either."""
         with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            match _entry_at(data, data.rfind(b'{"type":"session_info"')), _entry_at(data, data.find(b'"role":"user"')):
-                case SessionInfo(name=name), _ if name:
-                    return name
-                case _, MessageEntry(UserMessage(content)):
-                    return text_of(content)
-        return ""
+            names = [_entry_at(data, data.rfind(b'{"type":"session_info"'))]
+            prompts = (_entry_at(data, offset) for offset in _offsets(data, b'"role":"user"'))
+            inherited = ""
+            for entry in chain(names, prompts):
+                match entry:
+                    case SessionInfo(name=str(title)) if title:
+                        pass
+                    case MessageEntry(UserMessage(content)):
+                        title = text_of(content)
+                    case _:
+                        continue
+                if not is_inherited(self.header, entry):
+                    return title
+                inherited = inherited or f"Fork of: {title}"
+        return inherited
 
 
 class Listing(Struct, frozen=True):
@@ -55,6 +66,17 @@ class Listing(Struct, frozen=True):
     def __str__(self) -> str:
         # The start of an id is its time, which sessions share. Its end is random.
         return f"{self.id[-12:]}  {time.strftime('%Y-%m-%d %H:%M', time.localtime(self.modified))}  {self.title[:70]}"
+
+
+def is_inherited(header: Header, entry: Entry) -> bool:
+    """Whether an entry came from the session that this one is a fork of."""
+    return header.parent_session is not None and entry.timestamp <= header.timestamp
+
+
+def _offsets(data: mmap.mmap, text: bytes) -> Iterator[int]:
+    offset = -1
+    while (offset := data.find(text, offset + 1)) >= 0:
+        yield offset
 
 
 def _entry_at(data: mmap.mmap, offset: int) -> Entry | None:
@@ -92,7 +114,8 @@ def list_sessions(root: Path, cwd: Path | None = None) -> Iterator[SessionFile]:
     dated = []
     for path in folder_for(root, cwd).glob("*.jsonl") if cwd else root.glob("*/*.jsonl"):
         with suppress(OSError):
-            dated.append((path.stat().st_mtime, str(path)))
+            if S_ISREG((status := path.stat()).st_mode):  # opening a pipe would wait for ever
+                dated.append((status.st_mtime, str(path)))
     for modified, name in sorted(dated, reverse=True):
         header = None
         with suppress(OSError), open(name, "rb") as file:

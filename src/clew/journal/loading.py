@@ -14,6 +14,8 @@ from clew.journal.store import Store
 from clew.schema.entries import Header
 from clew.schema.failures import ClewError
 
+MAX_LINE = 1 << 30  # bytes; more than the largest prompt or reply can take
+
 
 def read_header(store: Store, path: Path | None) -> tuple[Header, int]:
     """The header, and the offset of the line after it."""
@@ -31,6 +33,7 @@ def read_header(store: Store, path: Path | None) -> tuple[Header, int]:
 def upgraded(store: Store, path: Path | None, write: bool) -> Store:
     """The store in format 3. For writing, the file is replaced, once a copy of the original is safe."""
     header, start = read_header(store, path)
+    _refuse_endless_line(store, path)
     if header.version == 3:
         return store
     first = store.read(0, start).removeprefix(codecs.BOM_UTF8)
@@ -41,6 +44,18 @@ def upgraded(store: Store, path: Path | None, write: bool) -> Store:
             migrated.save(path, migrated.lines())
     store.close()
     return migrated
+
+
+def _refuse_endless_line(store: Store, path: Path | None) -> None:
+    """Each line is read whole. Looking back from as far as one may reach finds an end at once in a sound file."""
+    start, step = 0, min(1 << 20, MAX_LINE)
+    while store.size - start > MAX_LINE:
+        for at in range(start + MAX_LINE - step, start - 1, -step):
+            if end := store.read(at, step).rfind(b"\n") + 1:
+                start = at + end
+                break
+        else:
+            raise ClewError(f"{path} has a line of over {MAX_LINE:,} bytes.", "Remove that line, which is damage.")
 
 
 def index_lines(index: Index, store: Store, start: int, path: Path | None, write: bool) -> list[str]:

@@ -3,7 +3,9 @@
 import fcntl
 import io
 import os
+import re
 import stat
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -36,6 +38,8 @@ class Store:
             remedy = "Close that one first, or continue a copy with `--fork`."
             raise ClewError(f"Another process is using the session {path}.", remedy, code="busy")
         store.size = os.fstat(file.fileno()).st_size
+        if write:
+            _sweep(path.parent)
         return store
 
     def is_at(self, path: Path) -> bool:
@@ -59,6 +63,7 @@ class Store:
         draft = path.with_name(f".{os.urandom(6).hex()}.draft")
         path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
         path.parent.mkdir(0o700, exist_ok=True)
+        _sweep(path.parent)
         file = io.FileIO(os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "r+")
         try:
             _lock(file)
@@ -124,6 +129,17 @@ def _lock(file: io.FileIO) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def _sweep(folder: Path) -> None:
+    """Removes the drafts of processes that died. A draft is locked before its first byte is written."""
+    with suppress(OSError):
+        for name in os.listdir(folder):
+            if name.endswith(".draft") and re.fullmatch(r"\.[0-9a-f]{12}\.draft", name):
+                with suppress(OSError), io.FileIO(folder / name, "r+") as file:
+                    status = os.fstat(file.fileno())
+                    if (status.st_size or status.st_mtime < time.time() - 60) and _lock(file):
+                        (folder / name).unlink()
 
 
 def _sync_folder(folder: Path) -> None:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from clew.features.undo.results import counted
 from clew.features.undo.vault import MARK, Mark
+from clew.journal.directory import is_inherited
 from clew.journal.journal import CURSOR, Journal
 from clew.schema.entries import Compaction, Entry, MessageEntry
 from clew.schema.failures import ClewError
@@ -57,7 +58,7 @@ def to(journal: Journal, entry_id: str) -> Route:
 
     def legs(openings: dict[str, Entry], shared: dict[str, Entry], backwards: bool) -> list[Leg]:
         return [
-            Leg(marks[mark.log] if mark.log else mark, backwards, _is_inherited(journal, entry))
+            Leg(marks[mark.log] if mark.log else mark, backwards, is_inherited(journal.header, entry))
             for entry_id, entry in openings.items()
             if entry_id not in shared and (mark := Mark.of(entry))
         ]
@@ -70,7 +71,8 @@ def forward(journal: Journal) -> Route:
     for entry in takewhile(lambda entry: not isinstance(entry, MessageEntry), journal.walk("user", CURSOR)):
         if (mark := Mark.of(entry)) and mark.move in ("undo", "goto") and mark.origin:
             with suppress(ClewError):  # a branched session has the cursor, and not the place that it came from
-                return Route(journal.get(mark.origin).id, [Leg(mark, True, _is_inherited(journal, entry))], mark.turns)
+                leg = Leg(mark, True, is_inherited(journal.header, entry))
+                return Route(journal.get(mark.origin).id, [leg], mark.turns)
     raise ClewError("There is nothing to redo.", "A new prompt ends the chance to.", code="nothing_to_redo")
 
 
@@ -89,7 +91,3 @@ def _is_cut_off(journal: Journal, compaction: Compaction) -> bool:
     path = list(journal.walk(start=compaction.id))
     prompts = any(isinstance(entry, MessageEntry) and isinstance(entry.message, UserMessage) for entry in path)
     return not prompts or bool(path[-1].parent_id)
-
-
-def _is_inherited(journal: Journal, entry: Entry) -> bool:
-    return journal.header.parent_session is not None and entry.timestamp <= journal.header.timestamp
