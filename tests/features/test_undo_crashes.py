@@ -126,6 +126,14 @@ def test_a_turn_killed_in_a_command_is_undone_without_the_users_later_work(machi
     assert picture(work) == mine
 
 
+async def test_a_killed_export_leaves_nothing_once_clew_opens_again(machine):
+    async with await machine.session() as session:
+        await turn(machine, session)
+    assert dies(machine, 0, ".clew-", "export") and picture(machine.work)
+    async with await machine.session():
+        assert not picture(machine.work)
+
+
 def test_a_killed_turn_that_could_not_be_recorded_is_owned_up_to(machine):
     (machine.home / "snapshots").touch()
     script(machine, bash("touch started; sleep 60"))

@@ -21,7 +21,7 @@ _KEPT = 7 * 86_400  # seconds, for the copy of a file that could not be put back
 
 def save(path: Path, data: bytes, backups: Path) -> None:
     """Takes a real path. The file is replaced atomically, unless its inode has to stay."""
-    with explained("write", path), _noted(path, backups) as note:
+    with explained("write", path), noted(path, backups) as note:
         if old := status_of(path):
             require_regular(old)
             if not old.st_mode & 0o222 or not os.access(path, os.W_OK):
@@ -48,7 +48,8 @@ def clean_up(backups: Path) -> None:
 
 
 @contextmanager
-def _noted(path: Path, backups: Path) -> Iterator[Path]:
+def noted(path: Path, backups: Path) -> Iterator[Path]:
+    """After a kill, `clean_up` removes the temporary file whose key is the note's stem."""
     note = backups / f"{os.urandom(6).hex()}.path"
     with ExitStack() as stack:
         with suppress(OSError):  # a home that cannot be written must not stop an atomic write

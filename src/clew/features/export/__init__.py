@@ -35,5 +35,5 @@ def install(api: ExtensionAPI) -> None:
         as_markdown = arguments.format == "markdown" if arguments.format else named_markdown
         stem = "".join(filter(str.isalnum, journal.header.id[-12:]))
         path = real_path(api.cwd, arguments.path or f"clew-{stem}.{'md' if as_markdown else 'html'}")
-        await asyncio.to_thread(save, journal, path, as_markdown)
+        await asyncio.to_thread(save, journal, path, as_markdown, api.home / "backups")
         return Exported(well_formed(str(path)))

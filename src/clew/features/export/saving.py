@@ -8,12 +8,13 @@ from clew.features.export.parts import parts_of
 from clew.journal.journal import Journal
 from clew.schema.failures import ClewError
 from clew.schema.text import well_formed
-from clew.workspace.files import explained, open_regular, write_atomic
+from clew.workspace.files import explained, open_regular, replace_file
+from clew.workspace.saving import noted
 
 _OPENINGS = (as_html.OPENING.encode(), as_markdown.OPENING.encode())
 
 
-def save(journal: Journal, path: Path, markdown: bool) -> None:
+def save(journal: Journal, path: Path, markdown: bool, backups: Path) -> None:
     if os.path.lexists(path):
         with explained("write", path), open_regular(path) as file:
             if not file.read(200).startswith(_OPENINGS):
@@ -22,4 +23,5 @@ def save(journal: Journal, path: Path, markdown: bool) -> None:
                 )
     header, render = journal.header, as_markdown.render if markdown else as_html.render
     pieces = render(journal.name or "Clew session", f"{header.cwd}, {header.timestamp[:10]}", parts_of(journal))
-    write_atomic(path, (piece.encode(errors="replace") for piece in pieces), mode=0o600)
+    with explained("write", path), noted(path, backups) as note:
+        replace_file(path, (piece.encode(errors="replace") for piece in pieces), 0o600, note.stem)
