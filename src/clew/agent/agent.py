@@ -32,6 +32,8 @@ from clew.schema.stream import Context, Done, StreamFn, StreamOptions
 from clew.schema.text import well_formed
 from clew.schema.tools import Tool
 
+MAX_PROMPT = 64 << 20  # characters
+
 
 class Agent:
     """The bare loop: it neither retries nor compacts. `AgentSession` adds both."""
@@ -185,4 +187,6 @@ class Agent:
 def _user_message(text: str, images: Sequence[Image]) -> UserMessage:
     if not (text.strip() or images):
         raise ClewError("The prompt is empty.", "Say what you want done.")
+    if len(text) > MAX_PROMPT:
+        raise ClewError(f"The prompt has over {MAX_PROMPT:,} characters.", "Save it to a file, and name that instead.")
     return UserMessage([Text(well_formed(text)), *images], now_ms())
