@@ -129,6 +129,8 @@ def test_signed_reasoning_is_void_after_a_change_before_it(change, kept):
     assert [len(turn.content) - 1 for turn in turns if hasattr(turn, "calls")] == [*kept, 1]
 
 
-@pytest.mark.parametrize(("text", "tokens"), [("", 0), ("abcde", 2), ("汉" * 100, 100), ("ab中cd", 3), ("😀é", 2)])
+@pytest.mark.parametrize(
+    ("text", "tokens"), [("", 0), ("abcde", 2), ("汉" * 100, 100), ("ab中cd", 3), ("😀é", 2), ("a b\n?é\ud83d", 4)]
+)
 def test_the_estimate_counts_ascii_by_the_run_and_all_else_by_the_character(text, tokens):
     assert estimate_tokens(text) == tokens

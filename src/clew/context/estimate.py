@@ -1,6 +1,5 @@
 """The one token estimator. It is a heuristic; docs/context.md gives its error."""
 
-import re
 from collections.abc import Iterator
 from typing import assert_never
 
@@ -27,19 +26,27 @@ from clew.schema.text import compact_json, shorten
 IMAGE_TOKENS = 1200
 MISCOUNT = 4  # no tokenizer is this many times above or below the estimate
 
-_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
+_ASCII_AS_WORDS = b"a" * 128 + b" " * 128
 
 
 def estimate_tokens(text: str) -> int:
     """A token for every four characters of each ASCII run, rounded up, and one for each other character."""
     if text.isascii():
         return (len(text) + 3) // 4
-    runs = list(map(len, _NOT_ASCII.split(text)))
+    runs = list(map(len, text.encode(errors="surrogatepass").translate(_ASCII_AS_WORDS).split()))
     return len(text) - sum(runs) + sum([(run + 3) // 4 for run in runs])
 
 
 def message_tokens(message: Message) -> int:
-    return estimate_tokens("".join(texts_in(message))) + IMAGE_TOKENS * count_images(message)
+    return measure(message)[0]
+
+
+def measure(message: Message) -> tuple[int, int]:
+    """Its tokens, and the length of its `plain_texts`."""
+    text = "".join(texts_in(message))
+    if isinstance(message, AssistantMessage):
+        return estimate_tokens(text), len(text) - sum([len(b.thinking) for b in message.content if type(b) is Thinking])
+    return estimate_tokens(text) + IMAGE_TOKENS * count_images(message), len(text)
 
 
 def plain_texts(message: Message) -> Iterator[str]:

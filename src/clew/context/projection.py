@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clew.context.estimate import MISCOUNT, message_tokens, plain_texts
+from clew.context.estimate import MISCOUNT, measure, message_tokens
 from clew.context.system import replay
 from clew.schema.entries import (
     BranchSummaryEntry,
@@ -111,7 +111,8 @@ class Projection:
         self._add(entry, message)
 
     def _add(self, entry: Entry, message: Message | None) -> None:
-        item = Item(entry, message, message_tokens(message) if message else 0)
+        tokens, plain_length = measure(message) if message else (0, 0)
+        item = Item(entry, message, tokens)
         self._positions[entry.id] = len(self.items)
         self.items.append(item)
         self._anchored_tokens += item.tokens
@@ -122,7 +123,7 @@ class Projection:
         self._history_tokens += item.tokens
         if message is None or (isinstance(message, AssistantMessage) and message.failed):
             return
-        self._plain_length += sum(map(len, plain_texts(message)))
+        self._plain_length += plain_length
         if isinstance(message, AssistantMessage) and (count := message.usage.total) > 0:
             self.anchor, self._anchored_tokens = item if self._believes(count) else None, count
 
