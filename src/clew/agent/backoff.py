@@ -2,6 +2,7 @@
 
 import os
 
+from clew.agent.runaway import RUNAWAY
 from clew.agent.settings import RetrySettings
 from clew.schema.failures import ErrorClass, Failure
 
@@ -13,7 +14,8 @@ def is_passing(failure: Failure) -> bool:
 def backoff(failure: Failure, attempt: int, settings: RetrySettings) -> float | None:
     """Seconds before retry number `attempt`, or None if there is to be none."""
     hint = failure.retry_after or 0
-    if not is_passing(failure) or failure.final or attempt > settings.attempts or hint > settings.max_wait:
+    attempts = min(settings.attempts, 1) if failure == RUNAWAY else settings.attempts  # each one is billed
+    if not is_passing(failure) or failure.final or attempt > attempts or hint > settings.max_wait:
         return None
     delay = min(settings.base_delay * 2.0 ** min(attempt - 1, 30), settings.max_delay)
     jitter = os.urandom(1)[0] / 255 * delay / 4  # so that sessions that were refused together do not return together

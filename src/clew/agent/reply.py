@@ -7,13 +7,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from clew.agent.listeners import Listeners
+from clew.agent.runaway import RUNAWAY, Runaway
 from clew.agent.signal import Aborted
+from clew.context.system import normalize_context
 from clew.schema.events import MessageStart, MessageUpdate
 from clew.schema.failures import ClewError, ErrorClass, Failure, describe
-from clew.schema.messages import NO_USAGE, AssistantMessage, Block, StopReason, Text, Thinking
+from clew.schema.messages import NO_USAGE, AssistantMessage, Block, StopReason, Text, Thinking, UserMessage
 from clew.schema.models import Model
 from clew.schema.record import now_ms
-from clew.schema.stream import Context, Done, StreamFn, StreamOptions, TextDelta, ThinkingDelta
+from clew.schema.stream import CallDelta, Context, Done, StreamFn, StreamOptions, TextDelta, ThinkingDelta
 from clew.schema.text import well_formed
 
 
@@ -38,6 +40,7 @@ class Reply:
         self._deltas: dict[tuple[int, type[Text | Thinking]], list[str]] = defaultdict(list)
 
     async def receive(self, stream: StreamFn, request: Request) -> Done:
+        runaway = Runaway(request.model, request.options)
         async with aclosing(stream(request.model, request.context, request.options)) as events:
             async for event in events:
                 if isinstance(event, Done):
@@ -47,6 +50,8 @@ class Reply:
                     self._deltas[event.content_index, kind].append(event.delta)
                 await self.announce()
                 await self._listeners.emit(MessageUpdate(NO_USAGE, event))
+                if isinstance(event, TextDelta | ThinkingDelta | CallDelta) and runaway.is_shown_by(event.delta):
+                    return Done(self._message("error", self._so_far(), str(RUNAWAY)), RUNAWAY)
         raise ClewError("The stream function ended without a final message.")
 
     async def announce(self, whole: AssistantMessage | None = None) -> None:
@@ -57,12 +62,23 @@ class Reply:
 
     def failed(self, error: Exception) -> Done:
         """The standard failed message for an abort, or for an exception from a hook or a stream function."""
-        content: list[Block] = [kind(well_formed("".join(parts))) for (_, kind), parts in self._deltas.items()]
         if isinstance(error, Aborted):
-            return Done(self._message("aborted", content, "Aborted."))
+            return Done(self._message("aborted", self._so_far(), "Aborted."))
         text = well_formed(describe(error))
-        return Done(self._message("error", content, text), Failure(ErrorClass.INVALID, text, final=True))
+        return Done(self._message("error", self._so_far(), text), Failure(ErrorClass.INVALID, text, final=True))
+
+    def _so_far(self) -> list[Block]:
+        return [kind(well_formed("".join(parts))) for (_, kind), parts in self._deltas.items()]
 
     def _message(self, stop: StopReason, content: list[Block], error: str | None = None) -> AssistantMessage:
         model = self.model
         return AssistantMessage(content, model.api, model.provider, model.id, NO_USAGE, stop, now_ms(), error)
+
+
+async def ask_aside(stream: StreamFn, model: Model, system: str, text: str, options: StreamOptions) -> Done:
+    """A request outside the conversation, which no listener hears and no cache keeps."""
+    reply, context = Reply(model, Listeners()), normalize_context([UserMessage(text, now_ms())], system)
+    try:
+        return await reply.receive(stream, Request(model, context, replace(options, cache_key=None)))
+    except Exception as error:
+        return reply.failed(error)

@@ -2,24 +2,22 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import aclosing
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from clew.agent.backoff import backoff
 from clew.agent.listeners import Listeners
+from clew.agent.reply import ask_aside
 from clew.agent.settings import RetrySettings
 from clew.context.budget import MIN_OUTPUT, output_cap
 from clew.context.digest import pieces, transcript
 from clew.context.estimate import estimate_tokens, fit_text
 from clew.context.projection import Item
-from clew.context.system import normalize_context
 from clew.schema.events import Notice
-from clew.schema.failures import ClewError, ErrorClass, Failure, describe
-from clew.schema.messages import AssistantMessage, Usage, UserMessage
+from clew.schema.failures import ClewError, ErrorClass, Failure
+from clew.schema.messages import AssistantMessage, Usage
 from clew.schema.models import Model
-from clew.schema.record import now_ms
 from clew.schema.stream import Done, StreamFn, StreamOptions
 
 _SYSTEM = "You write notes from which a coding agent resumes its work. You never carry on the conversation itself."
@@ -100,16 +98,8 @@ class Summariser(Struct):
             await asyncio.sleep(seconds)
 
     async def _request(self, model: Model, text: str) -> Done:
-        context = normalize_context([UserMessage(text, now_ms())], _SYSTEM)
-        options = replace(self.options, max_output=output_cap(model, estimate_tokens(_SYSTEM + text)), cache_key=None)
-        try:
-            async with aclosing(self.stream(self.model, context, options)) as events:
-                async for event in events:
-                    if isinstance(event, Done):
-                        return event
-            raise ClewError("The stream function ended without a final message.")
-        except Exception as error:
-            raise SummaryFailed(Failure(ErrorClass.INVALID, describe(error))) from error
+        cap = output_cap(model, estimate_tokens(_SYSTEM + text))
+        return await ask_aside(self.stream, self.model, _SYSTEM, text, replace(self.options, max_output=cap))
 
 
 def _fault_in(reply: AssistantMessage) -> Failure | None:
