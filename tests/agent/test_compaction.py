@@ -13,7 +13,7 @@ from clew.schema.entries import Compaction, ContextEdit, MessageEntry
 from clew.schema.events import CompactionEnd, CompactionStart
 from clew.schema.failures import ClewError
 from clew.schema.messages import NO_USAGE, BashExecution, Thinking
-from support.provider import APIS, Call, Refusal, Reply, steps
+from support.provider import APIS, Call, Raw, Refusal, Reply, sse, steps
 from support.provider_client import PIXEL
 from support.running import CHAT, kinds, until
 from support.sessions import assistant, call, journal_of, result, user
@@ -151,6 +151,15 @@ async def test_a_summary_that_can_wait_is_not_replaced_by_a_poorer_one_or_asked_
     assert session.journal.latest("compaction") is None and len(summaries(provider)) == 1
 
 
+async def test_a_failed_summary_is_not_asked_for_in_each_new_process_but_is_of_another_model(machine, provider):
+    machine.configure(extra="[providers.test.models.other]\nmax_output = 8000")
+    provider.decide = answering(Refusal(400, "no"), lambda request: Reply(WORDS * 3000, usage=100_000))
+    for model, asked in [("test/m", 0), ("test/m", 1), ("test/m", 1), ("test/m", 1), ("test/other", 2)]:
+        async with await machine.session(resume=bool(machine.journals), model=model) as session:
+            assert not (await session.prompt("go")).failed
+        assert len(summaries(provider)) == asked
+
+
 async def test_an_abort_cancels_a_compaction_and_prompts_are_refused_meanwhile(provider):
     provider.decide = answering(Reply("The sum", hold=threading.Event()))
     async with session_on(provider, turns(8)) as session:
@@ -185,12 +194,15 @@ async def test_chinese_is_kept_by_its_real_size_and_compaction_does_not_start_ag
     assert 18_000 < provider.requests[-1].tokens < 24_000 and kinds(session.events).count("compaction_start") == 1
 
 
-async def test_without_any_usage_the_gauge_rises_on_estimates(provider):
-    provider.window, provider.decide = 8192, answering(decide=lambda request: Reply(WORDS * 200, usage=False))
+@pytest.mark.parametrize("usage", [{}, {"usage": {"prompt_tokens": 0, "completion_tokens": 0}}], ids=["none", "zero"])
+async def test_without_any_usage_the_gauge_rises_on_estimates(provider, usage):
+    reply = Raw(sse({"choices": [{"delta": {"content": WORDS * 200}, "finish_reason": "stop"}]} | usage))
+    provider.window, provider.decide, sizes = 8192, answering(decide=lambda request: reply), []
     async with session_on(provider, []) as session:
         for _ in range(20):
-            await session.prompt("go")
-    assert summaries(provider) and "notice" not in kinds(session.events)
+            assert not (await session.prompt("go")).failed
+            sizes.append(session.gauge.tokens // 1000)
+    assert sizes[:5] == [1, 2, 3, 4, 5] and summaries(provider) and "notice" not in kinds(session.events)
 
 
 async def test_reserves_scale_with_the_window_and_one_below_the_prompt_is_a_clear_error(machine, provider):

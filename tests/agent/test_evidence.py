@@ -2,16 +2,16 @@
 
 import json
 import socket
+import threading
 
 import pytest
 
-from clew.agent import lessons
-from clew.schema.events import Notice
+from clew.schema.events import CompactionEnd, Notice
 from clew.schema.messages import Image
 from support.provider import Call, Raw, Refusal, Reply, sse, steps
 from support.provider_client import PIXEL
 from support.refusing import failing_first, guarded, read, reading_on, refusing
-from support.running import kinds, notices
+from support.running import kinds, notices, wait_until
 
 
 def chunk(finish=None, **delta):
@@ -27,15 +27,6 @@ def counting(count, decide):
     return guarded(lambda request: None, miscounted)
 
 
-@pytest.fixture
-def later(monkeypatch):
-    def skip():
-        now = lessons.now_ms()
-        monkeypatch.setattr(lessons, "now_ms", lambda: now + 86_400_000)
-
-    return skip
-
-
 @pytest.mark.parametrize("count", [7, 1500, 3000])
 async def test_a_constant_count_neither_hides_the_size_nor_passes_for_truncation(machine, provider, count):
     provider.window = 40_000
@@ -45,6 +36,15 @@ async def test_a_constant_count_neither_hides_the_size_nor_passes_for_truncation
         assert (await session.prompt("go")).text == "done"
         assert session.gauge.window == 40_000
     assert notices(session, "repair") == [] and "compaction_end" in kinds(session.events)
+
+
+@pytest.mark.parametrize("count", [1500, 4096, 9000])
+async def test_a_constant_count_first_met_on_a_long_history_costs_one_small_request(machine, provider, count):
+    provider.decide = lambda request: Reply("done", usage=count)
+    async with await machine.session() as session:
+        assert [(await session.prompt(text)).text for text in ("some words " * 9000, "a", "b")] == ["done"] * 3
+        assert session.gauge.window == 128_000 and notices(session, "repair") == []
+    assert [request.tokens < 500 for request in provider.requests] == [False, True, False, False]
 
 
 async def test_a_count_without_the_cached_part_is_not_taken_for_truncation(machine, provider):
@@ -133,6 +133,34 @@ async def test_a_second_refused_result_is_withheld_like_the_first(machine, provi
         assert session.gauge.window == 128_000 and session.journal.latest("compaction") is None
 
 
+OBJECTIONS = {
+    "refusal": Refusal(400, "no"),
+    "filter": Raw(sse(chunk("content_filter"), "[DONE]")),
+    "crash": Refusal(500, "Internal error"),
+}
+
+
+@pytest.mark.parametrize("objection", OBJECTIONS)
+@pytest.mark.parametrize("culprits", [[2], [1, 9]], ids=["one", "two"])
+async def test_a_wide_withheld_group_narrows_to_its_culprits(machine, provider, later, objection, culprits):
+    for number in range(16):
+        (machine.work / f"f{number}").write_text("POISON" if number in culprits else f"innocent {number}")
+    provider.decide = steps(*(read(f"f{number}") for number in range(16)))
+    async with await machine.session() as session:
+        await session.prompt("go")
+        provider.decide = lambda request: OBJECTIONS[objection] if "POISON" in request.text else Reply("done")
+        assert "done" in [(await session.prompt("now it objects")).text for _ in range(1 + (objection != "refusal"))]
+        assert "innocent" not in provider.requests[-1].text
+    for _ in range(2):  # the second time, the whole guess is due for its trial
+        async with await machine.session(resume=True) as session:
+            assert {(await session.prompt("more")).text for _ in range(12)} == {"done"}
+            sent = len(provider.requests)
+            await session.prompt("settled")
+        assert len(provider.requests) == sent + 1 and provider.requests[-1].text.count("is withheld") == len(culprits)
+        assert provider.requests[-1].text.count("innocent") == 16 - len(culprits)
+        later()
+
+
 async def test_withheld_content_stays_out_of_a_summary(machine, provider):
     machine.configure(extra="[compaction]\nkeep_recent_tokens = 1")
     (machine.work / "bad").write_text("POISON")
@@ -143,13 +171,11 @@ async def test_withheld_content_stays_out_of_a_summary(machine, provider):
         assert "A summary." in (await session.compact()).summary
 
 
-@pytest.mark.parametrize(
-    "answer", [Raw(sse(chunk("content_filter"), "[DONE]")), Refusal(500, "Internal error")], ids=["filter", "crash"]
-)
+@pytest.mark.parametrize("objection", ["filter", "crash"])
 async def test_content_that_trips_a_filter_or_crashes_the_server_does_not_brick_the_next_prompt(
-    machine, provider, answer
+    machine, provider, objection
 ):
-    provider.decide = lambda request: answer if "POISON" in request.text else Reply("done")
+    provider.decide = lambda request: OBJECTIONS[objection] if "POISON" in request.text else Reply("done")
     async with await machine.session() as session:
         await session.prompt("first")
         assert (await session.prompt("POISON")).failed and notices(session, "repair") == []
@@ -200,6 +226,38 @@ async def test_an_abort_during_a_repair_keeps_nothing_and_the_next_prompt_works(
         assert (await session.prompt("again")).failed and session.journal.latest("compaction") is None
     async with await machine.session(resume=True) as session:
         assert (await session.prompt("once more")).text == "done"
+
+
+async def test_an_abort_takes_back_a_guessed_compaction_and_keeps_what_the_user_did_meanwhile(machine, provider):
+    provider.decide = reading_on(machine, 6, 8000)
+    async with await machine.session() as session:
+        await session.prompt("go")
+
+        async def interrupt(event):
+            if isinstance(event, CompactionEnd):
+                await session.commands.call("plan", action="on")
+                session.abort()
+
+        provider.decide = guarded(lambda request: Refusal(400, "no"), None)
+        session.subscribe(interrupt)
+        assert (await session.prompt("again")).stop_reason == "aborted"
+        assert session.journal.latest("compaction") is None and session.gauge.window == 128_000
+        assert session.journal.latest("clew.plan") is not None
+
+
+def test_a_kill_takes_back_a_guessed_compaction(machine, provider):
+    provider.decide = reading_on(machine, 6, 8000)
+    machine.run("-p", "go")
+    held = Reply(hold=threading.Event())
+    provider.decide = guarded(lambda request: held if "A summary." in request.text else Refusal(400, "no"), None)
+    with machine.start("-c", "-p", "again") as process:
+        wait_until(lambda: provider.requests[-1].tools and "A summary." in provider.requests[-1].text)
+        process.kill()
+    provider.decide = steps()
+    assert machine.run("-c", "-p", "once more").returncode == 0
+    last = provider.requests[-1]
+    assert len(last.results) == 6 and "again" in last.text and "A summary." not in last.text
+    assert machine.run("undo", "2").returncode == 0
 
 
 async def test_a_fallback_stands_in_for_a_host_that_is_down(machine, provider):

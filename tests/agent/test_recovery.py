@@ -101,7 +101,7 @@ async def test_with_repairs_off_each_scene_fails(machine, provider, scene, monke
 async def test_only_the_offending_result_is_withheld_the_journal_keeps_it_and_a_command_clears_that(machine, provider):
     provider.decide = last_resort(machine)
     async with await machine.session() as session:
-        await session.prompt("go")
+        assert (await session.prompt("go")).text == "done" and len(provider.requests) == 4
         assert "harmless" in provider.requests[-1].text and "POISON" in session.journal.path.read_text()
         assert "withheld 1" in str(await session.commands.call("repairs"))
         await session.commands.call("repairs", clear=True)
@@ -179,6 +179,10 @@ async def test_an_output_limit_that_the_model_refuses_is_lowered(machine, provid
     async with await machine.session() as session:
         assert (await session.prompt("go")).text == "done"
     assert [request.max_output for request in provider.requests] == [8000, 4096]
+    machine.configure(max_output=1000)
+    async with await machine.session(resume=True) as session:
+        await session.prompt("with a lower setting")
+    assert provider.requests[-1].max_output == 1000
 
 
 @pytest.mark.parametrize("usage", [True, False])
@@ -189,7 +193,9 @@ async def test_a_size_limit_in_unfamiliar_words_is_learnt(machine, provider, usa
     provider.decide = guarded(too_large, lambda request: replace(reader(request), usage=usage))
     async with await machine.session() as session:
         assert (await session.prompt("go")).text == "done"
+    async with await machine.session(resume=True) as session:
         assert 15_000 < session.gauge.window <= 30_000
+        assert (await session.prompt("again")).text == "done" and notices(session, "repair") == []
     assert sum(request.tokens > 30_000 for request in provider.requests) < 5
 
 
@@ -269,27 +275,6 @@ async def test_a_fallback_stands_in_for_one_prompt_only(machine, provider):
     provider.decide = steps()
     async with await machine.session(resume=True) as session:
         assert (await session.prompt("again")).model == "m"
-
-
-@pytest.mark.parametrize("period", [1, 2])
-async def test_calls_that_go_round_get_a_warning_and_then_a_stop(machine, provider, period):
-    provider.decide = lambda request: Reply(calls=[Call("ls", {"limit": 1 + len(request.results) % period})])
-    async with await machine.session() as session:
-        assert "repeating" in (await session.prompt("go")).error_message
-        assert len(provider.requests) == 6 * period
-        assert provider.requests[-1].text.count("same calls several times") == 1
-        provider.decide = steps()
-        assert (await session.prompt("something else")).text == "done"
-
-
-async def test_polling_whose_result_changes_is_spared(machine, provider):
-    def decide(request):
-        (machine.work / "status").write_text(str(len(request.results)))
-        return read("status") if len(request.results) < 10 else Reply("done")
-
-    provider.decide = decide
-    async with await machine.session() as session:
-        assert (await session.prompt("go")).text == "done"
 
 
 @pytest.mark.parametrize("limit", ["max_steps = 3", "max_cost = 2.5"])

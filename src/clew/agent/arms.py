@@ -15,6 +15,7 @@ from clew.schema.failures import ErrorClass, Failure
 from clew.schema.messages import AssistantMessage, CompactionSummary, SystemMessage, Thinking, UserMessage
 from clew.schema.models import Model
 
+LAST_RESORT = "last resort"
 _USEFUL_OUTPUT = 2048
 _PLAUSIBLE_WINDOW = 4096  # a refusal without a stated cause is not put down to size below this
 _UNREADABLE = r"not process|to process|decod|corrupt|identify|(?:invalid|valid|unsupported) image|does not match"
@@ -141,19 +142,19 @@ def last_resorts(refused: Refused) -> Iterator[Repair]:
     base, size = refused.repairs, refused.size
     large = size >= _PLAUSIBLE_WINDOW
     if holders := _holding_images(refused):
-        yield _without_images(base, "last resort", holders[-1:])
-        yield _without_images(base, "last resort", holders)
+        yield _without_images(base, LAST_RESORT, holders[-1:])
+        yield _without_images(base, LAST_RESORT, holders)
     if large and base.refused_size and size >= base.refused_size * 0.9 >= _accepted_size(refused) * 0.9:
         # Refused again at the size where withholding helped before, so it was the size and not the content.
         restored = replace(refused, repairs=replace(base, withheld=frozenset(), refused_size=None))
-        yield from _shrink(restored, "last resort", min(size, base.refused_size) * 17 // 20)
+        yield from _shrink(restored, LAST_RESORT, min(size, base.refused_size) * 17 // 20)
     yield from _structure(refused)
     yield from _thinking(refused)
     for suspects in _suspects(refused.projection.items):
         repairs = replace(base, withheld=base.withheld.union(suspects), refused_size=size)
-        yield Repair("last resort", f"Withheld {len(suspects)} message(s) that the provider may object to.", repairs)
+        yield Repair(LAST_RESORT, f"Withheld {len(suspects)} message(s) that the provider may object to.", repairs)
     for share in (70, 35) if large else ():
-        yield from _shrink(refused, "last resort", size * share // 100)
+        yield from _shrink(refused, LAST_RESORT, size * share // 100)
 
 
 def _accepted_size(refused: Refused) -> int:

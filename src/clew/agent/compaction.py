@@ -9,11 +9,13 @@ from clew.agent.hooks import Hooks
 from clew.agent.listeners import Listeners
 from clew.agent.signal import Aborted, Signal
 from clew.agent.summaries import OF_HISTORY, OF_TURN, Summariser, SummaryFailed
+from clew.agent.unproven import made_by
 from clew.context.budget import MIN_OUTPUT, Budget, CompactionSettings
 from clew.context.cut import Plan, cut, plan_compaction
 from clew.context.digest import squeeze, transcript
 from clew.context.estimate import estimate_tokens, fit_text
 from clew.context.projection import Item
+from clew.journal.state import State
 from clew.schema.entries import Compaction, MessageEntry
 from clew.schema.events import CompactionEnd, CompactionReason, CompactionResult, CompactionStart, Notice
 from clew.schema.failures import ClewError, ErrorClass
@@ -36,11 +38,19 @@ class Compactor:
     ) -> None:
         self._history, self._journal, self._hooks, self._listeners = history, history.journal, hooks, listeners
         self.summariser, self.settings, self._charge = summariser, settings, charge
-        self._failed_at: int | None = None  # the size at which a summary that could wait last failed
+        # By model, the size at which a summary that could wait last failed.
+        self._failed_at = State[dict[str, int]](self._journal, "clew.failed_summaries", {})
+
+    def _budget(self, window: int) -> Budget:
+        return Budget.of(window, self._history.projection.fixed_tokens, self.settings)
+
+    def is_crowded(self, window: int) -> bool:
+        budget = self._budget(window)
+        return budget.room < MIN_OUTPUT or budget.is_exceeded_by(self._history.projection.size) or self._is_full(window)
 
     async def if_due(self, model: Model, signal: Signal) -> None:
         projection, window = self._history.projection, model.context_window
-        budget = Budget.of(window, projection.fixed_tokens, self.settings)
+        budget = self._budget(window)
         if budget.room < MIN_OUTPUT:
             raise ClewError(
                 f"The system prompt and tools take about {budget.fixed} of the {window} tokens of {model.name}.",
@@ -52,33 +62,34 @@ class Compactor:
         # As in Pi, a new prompt does not count towards the threshold.
         last = projection.items[-1]
         due = budget.is_exceeded_by(size - last.tokens * isinstance(last.message, UserMessage))
-        resting = self._failed_at is not None and self._failed_at <= size < self._failed_at + budget.reserve // 3
-        if self._is_full(window) or (due and not resting):
+        if due and (failed_at := self._failed_at.get().get(model.name)):
+            due = size >= failed_at + budget.reserve // 3
+        if due or self._is_full(window):
             await self.make_room("threshold", model, signal)
 
     def _is_full(self, window: int) -> bool:
         return self._history.projection.size > window - max(MIN_OUTPUT, min(window // 16, 4096))
 
     async def make_room(
-        self, reason: CompactionReason, model: Model, signal: Signal, window: int | None = None
+        self, reason: CompactionReason, model: Model, signal: Signal, window: int | None = None, arm: str = ""
     ) -> bool:
-        """Automatic compaction. Returns whether the context is now smaller."""
+        """Automatic compaction, perhaps as a repair by `arm`. Returns whether the context is now smaller."""
         projection = self._history.projection
-        budget = Budget.of(window or model.context_window, projection.fixed_tokens, self.settings)
+        budget = self._budget(window or model.context_window)
         if not self.settings.enabled or budget.room < MIN_OUTPUT or (plan := self._fitting_plan(budget)) is None:
             return False
         if not (plan.history or plan.prefix) and projection.estimate - budget.fixed <= budget.room:
             return False
         before, urgent = projection.estimate, reason == "overflow" or self._is_full(budget.window)
         try:
-            await self._compact(reason, plan, budget, self.summariser(model), signal, urgent=urgent)
+            await self._compact(reason, plan, budget, self.summariser(model), signal, urgent=urgent, arm=arm)
         except SummaryFailed:
-            self._failed_at = projection.size
+            self._failed_at.set(self._failed_at.get() | {model.name: projection.size})
         return self._history.projection.estimate < before
 
     async def on_request(self, model: Model, signal: Signal, instructions: str) -> CompactionResult:
         projection = self._history.projection
-        budget = Budget.of(model.context_window, projection.fixed_tokens, self.settings)
+        budget = self._budget(model.context_window)
         summariser = replace(self.summariser(model), instructions=instructions)
         return await self._compact("manual", plan_compaction(projection, budget.keep), budget, summariser, signal)
 
@@ -100,6 +111,7 @@ class Compactor:
         signal: Signal,
         *,
         urgent: bool = False,
+        arm: str = "",
     ) -> CompactionResult:
         await self._listeners.emit(CompactionStart(reason))
         try:
@@ -118,7 +130,7 @@ class Compactor:
                 await self._listeners.emit(Notice("compaction", f"{error} Shortening the history without a model."))
                 # This fills all that it is given, and the next steps need room too.
                 summary = _without_model(plan, min(allowance, budget.room // 4), summariser.withheld)
-            result = self._commit(plan, fit_text(summary, allowance) + appendix, budget, summariser)
+            result = self._commit(plan, fit_text(summary, allowance) + appendix, budget, summariser, arm)
         except ClewError as error:
             aborted = isinstance(error, Aborted)
             await self._listeners.emit(CompactionEnd(reason, aborted, False, None, None if aborted else str(error)))
@@ -140,17 +152,17 @@ class Compactor:
                 appendix += "\n\n<{0}>\n{1}\n</{0}>".format(tag, fit_text("\n".join(paths), allowance // 8))
         return appendix
 
-    def _commit(self, plan: Plan, summary: str, budget: Budget, summariser: Summariser) -> CompactionResult:
+    def _commit(self, plan: Plan, summary: str, budget: Budget, summariser: Summariser, arm: str) -> CompactionResult:
         projection, first_kept = self._history.projection, plan.kept[0].entry.id
         before, checkpoint = projection.size, projection.system and replace(projection.system, timestamp=now_ms())
         details = {"readFiles": plan.read_files, "modifiedFiles": plan.modified_files}
         usage = sum_usage(summariser.usages)
-        self._journal.append(Compaction(summary, first_kept, before, checkpoint, details, usage))
+        self._failed_at.set({})
+        self._journal.append(Compaction(summary, first_kept, before, checkpoint, details | made_by(arm), usage))
         left = budget.room - estimate_tokens(summary)
         if _tokens(plan.kept) > left:
             for edit in squeeze(_conversation(plan.kept), max(left * 4 // 5, 32)):
                 self._journal.append(edit)
-        self._failed_at = None
         return CompactionResult(summary, first_kept, before, self._history.projection.estimate, details, usage)
 
 

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, dropwhile
+from itertools import dropwhile
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clew.agent.arms import Refused, Repair, last_resorts, named_repairs
+from clew.agent.arms import LAST_RESORT, Refused, Repair, last_resorts, named_repairs
 from clew.agent.backoff import backoff, is_passing
 from clew.agent.compaction import Compactor
 from clew.agent.history import History
@@ -16,6 +16,7 @@ from clew.agent.listeners import Listeners
 from clew.agent.reply import Request, as_failure
 from clew.agent.settings import RetrySettings
 from clew.agent.signal import Signal
+from clew.agent.unproven import take_back
 from clew.context.repairs import Repairs
 from clew.schema.entries import ContextEdit
 from clew.schema.events import EntryAppended, Notice, RetryEnd, RetryStart
@@ -24,7 +25,7 @@ from clew.schema.messages import AssistantMessage, UserMessage
 from clew.schema.models import Model
 from clew.schema.stream import Done
 
-_MAX_REPAIRS = 16
+_MAX_REPAIRS, _MAX_TRIALS = 16, 3
 _RETRIES_BEFORE_FALLBACK, _WAIT_BEFORE_FALLBACK = 2, 10
 
 
@@ -33,7 +34,6 @@ class Wait(Struct, frozen=True):
 
 
 Remedy = Wait | Model | Repair
-_Place = tuple[str | None, str | None]  # the leaf, and the last prompt
 
 
 class _Streak(Struct):
@@ -43,6 +43,8 @@ class _Streak(Struct):
     repairs: Repairs
     request: Request
     size: int
+    trials: int  # how many more refusals can be put down to what is on trial
+    window_on_trial: int | None
     tried: list[object] = []
     retries: int = 0
     repaired: int = 0
@@ -50,8 +52,6 @@ class _Streak(Struct):
     guesses: Iterator[Repair] | None = None
     before_guess: Repairs | None = None
     was_silent: bool = False
-    before_compaction: _Place | None = None
-    before_guessed_compaction: _Place | None = None
 
 
 class Recovery:
@@ -66,13 +66,16 @@ class Recovery:
     ) -> None:
         self._history, self._journal, self._listeners = history, history.journal, listeners
         self._compactor, self._build, self.settings, self._fallbacks = compactor, build, settings, fallbacks
-        self.memory = Lessons(self._journal)
+        self.memory = Lessons(history, compactor.is_crowded)
         self._streak: _Streak | None = None
         self._down: set[str] = set()  # models given up on for this prompt
+        take_back(self._journal, LAST_RESORT)  # the last process may have died before its answer
 
-    def begin(self) -> None:
-        """Between prompts, outages may have ended."""
-        self._streak, self._down = None, set()
+    def end(self) -> None:
+        """The work on a prompt is over, perhaps by an abort. By the next one, outages may have ended."""
+        unanswered, self._streak, self._down = self._streak, None, set()
+        if unanswered:
+            take_back(self._journal, LAST_RESORT)
 
     def stand_in(self, model: Model) -> Model:
         return next((each for each in (model, *self._fallbacks) if each.name not in self._down), model)
@@ -80,14 +83,19 @@ class Recovery:
     def repairs(self, model: Model) -> Repairs:
         if self._streak and self._streak.model.name == model.name:
             return self._streak.repairs
-        return self.memory.to_use(model.name)
+        return self.memory.to_use(model)
+
+    def exceeds_learnt_window(self) -> bool:
+        streak = self._streak
+        return bool(streak and streak.window_on_trial and streak.size > streak.window_on_trial)
 
     def request(self, model: Model) -> Request:
         """Builds the request for this model, and notes it in case it is refused."""
         repairs = self.repairs(model)
         request, size = self._build(model, repairs), self._history.projection.size
         if self._streak is None or self._streak.model != model:
-            self._streak = _Streak(model, repairs, request, size)
+            trials = _MAX_TRIALS * (repairs != self.memory.learnt(model))
+            self._streak = _Streak(model, repairs, request, size, trials, self.memory.window_on_trial(model))
         self._streak.request, self._streak.size = request, size
         return request
 
@@ -104,7 +112,7 @@ class Recovery:
         if (streak := self._streak) is None or reply.failed:
             return
         self._streak = None
-        self.memory.keep(streak.model.name, streak.repairs, streak.before_guess)
+        self.memory.keep(streak.model, streak.repairs, streak.before_guess, streak.window_on_trial)
         if streak.retries:
             await self._listeners.emit(RetryEnd(True, streak.retries))
 
@@ -112,14 +120,16 @@ class Recovery:
         if (streak := self._streak) is None:
             return None
         if is_passing(failure):
-            # A server that crashes on something in the history says no more than 500.
-            if (remedy := self._wait_or_switch(streak, failure)) or failure.status != 500 or failure.final:
+            crashed = failure.status == 500  # a server that crashes on something in the history says no more
+            if not (crashed and streak.trials) and (remedy := self._wait_or_switch(streak, failure)):
                 return remedy
+            if failure.final or not (crashed or streak.trials):
+                return None
         elif (failure.final and not failure.declined) or failure.kind in (ErrorClass.AUTH, ErrorClass.QUOTA):
             return None
-        if (is_passing(failure) or failure.declined) and not self._last_prompt_failed():
+        if (is_passing(failure) or failure.declined) and not (streak.trials or self._last_prompt_failed()):
             return None
-        first_guess = streak.guesses is None and streak.repairs == self.memory.learnt(streak.model.name)
+        first_guess = streak.guesses is None and streak.repairs == self.memory.learnt(streak.model)
         repair = self._repair(streak, failure) if streak.repaired < _MAX_REPAIRS else None
         unexplained = failure.kind == ErrorClass.INVALID and not failure.declined
         if repair and repair.guess and first_guess and unexplained and not streak.retries and self.settings.attempts:
@@ -139,19 +149,27 @@ class Recovery:
         facts = (self._history.projection, streak.size, sent.options.max_output, streak.compactions)
         refused = Refused(failure, sent.model, streak.repairs, *facts)
 
-        def guesses() -> Iterator[Repair]:
-            if failure.kind != ErrorClass.OVERFLOW and not failure.allowance:
-                self._return_to(streak.before_guessed_compaction)  # its summary may hold what is refused
-                streak.before_guessed_compaction = None
-                again = Repair("last resort", "Went back to what worked before.", self.memory.learnt(sent.model.name))
-                streak.guesses = streak.guesses or chain([again], last_resorts(refused))
-                while guess := next(streak.guesses, None):
-                    yield replace(guess, guess=True)
+        def is_new(repair: Repair) -> bool:
+            return bool(repair.compact_to) or _substance(self._build(streak.model, repair.repairs)) not in streak.tried
 
-        for repair in chain(named_repairs(refused), guesses()):
-            if repair.compact_to or _substance(self._build(streak.model, repair.repairs)) not in streak.tried:
-                return repair
-        return None
+        repair = next(filter(is_new, named_repairs(refused)), None)
+        if streak.trials and (repair is None or repair.guess):
+            return self._after_trial(streak)
+        if repair or failure.kind == ErrorClass.OVERFLOW or failure.allowance:
+            return repair
+        take_back(self._journal, LAST_RESORT)  # its summary may hold what is refused
+        streak.guesses = streak.guesses or last_resorts(refused)
+        guess = next(filter(is_new, streak.guesses), None)
+        return guess and replace(guess, guess=True)
+
+    def _after_trial(self, streak: _Streak) -> Repair:
+        """On to the next trial, or back to what was learnt."""
+        self.memory.refute(streak.model)
+        learnt = self.memory.learnt(streak.model)
+        repairs = self.memory.to_use(streak.model) if streak.trials > 1 else learnt
+        streak.trials = 0 if repairs == learnt else streak.trials - 1
+        text = "Tried another part of what is withheld." if streak.trials else "Went back to what worked before."
+        return Repair("trial", text, repairs)
 
     def _wait_or_switch(self, streak: _Streak, failure: Failure) -> Remedy | None:
         seconds = backoff(failure, streak.retries + 1, self.settings)
@@ -188,12 +206,8 @@ class Recovery:
 
     async def _compact(self, streak: _Streak, repair: Repair, signal: Signal) -> bool:
         streak.compactions += 1
-        here = self._journal.leaf, self._last_prompt()
-        streak.before_compaction = streak.before_compaction or here
-        if streak.guesses:
-            streak.before_guessed_compaction = streak.before_guessed_compaction or here
         model = repair.repairs.applied_to(streak.model)
-        return await self._compactor.make_room("overflow", model, signal, repair.compact_to)
+        return await self._compactor.make_room("overflow", model, signal, repair.compact_to, repair.arm)
 
     async def give_up(self, failure: Failure) -> None:
         if (streak := self._streak) is None:
@@ -201,16 +215,7 @@ class Recovery:
         self._streak = None
         await self._end_retries(streak, failure)
         if streak.guesses or not (is_passing(failure) or failure.final):
-            self._return_to(streak.before_compaction)
-
-    def _return_to(self, place: _Place | None) -> None:
-        """Compacting did not help, so the history is better off whole, unless that would drop a newer prompt."""
-        if place and place[0] != self._journal.leaf and place[1] == self._last_prompt():
-            self._journal.move(place[0])
-
-    def _last_prompt(self) -> str | None:
-        prompt = self._journal.latest("user")
-        return prompt.id if prompt else None
+            take_back(self._journal)
 
     async def _end_retries(self, streak: _Streak, failure: Failure) -> None:
         if streak.retries:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from clew.agent.agent import Agent
 from clew.agent.compaction import Compactor
-from clew.agent.overflow import unmask_overflow
+from clew.agent.overflow import Overflows
 from clew.agent.recovery import Recovery
 from clew.agent.reply import Reply
 from clew.agent.settings import Limits, RetrySettings
@@ -66,6 +66,7 @@ class AgentSession(Agent):
             self.history, self.hooks, self.listeners, self._summariser, compaction, self._watchdog.charge
         )
         self.recovery = Recovery(self.history, self.listeners, self.compactor, self._request, retry, fallbacks)
+        self._overflows = Overflows()
         self.hooks.after_reply.append(self.recovery.after_reply)
 
     async def __aenter__(self) -> Self:
@@ -90,15 +91,19 @@ class AgentSession(Agent):
         self.abort()
         await self.wait_idle()
         async with self.exclusive() as signal:
-            return await self.compactor.on_request(self._as_known(self.model), signal, instructions)
+            model = self.recovery.memory.learnt(self.model).applied_to(self.model)
+            return await self.compactor.on_request(model, signal, instructions)
 
     def _as_known(self, model: Model) -> Model:
         return self.recovery.repairs(model).applied_to(model)
 
     def _summariser(self, model: Model) -> Summariser:
         options = replace(self.options, thinking=self.thinking if model.reasoning else "off")
-        withheld = self.recovery.repairs(model).withheld
-        return Summariser(model, self.stream, options, self.recovery.settings, self.listeners, withheld)
+        learnt = self.recovery.memory.learnt(model)  # a summary is no place for a trial
+        withheld = learnt.withheld | self.recovery.repairs(model).withheld
+        return Summariser(
+            learnt.applied_to(model), self.stream, options, self.recovery.settings, self.listeners, withheld
+        )
 
     async def _accept(self, prompt: UserMessage | None) -> list[Message]:
         if prompt:
@@ -119,11 +124,11 @@ class AgentSession(Agent):
         reply.model = self.recovery.stand_in(reply.model)
         await self.compactor.if_due(self._as_known(reply.model), self.signal)
         request = self.recovery.request(reply.model)
-        done = unmask_overflow(await self._send(reply, request), request, self.history.projection)
+        done, doubted = await self._send(reply, request), self.recovery.exceeds_learnt_window()
+        done = await self._overflows.unmask(done, request, self.history.projection, doubted, self.stream, self.signal)
         return self.recovery.doubt_silence(done)
 
     async def _settle(self, opening: list[Message]) -> AssistantMessage:
-        self.recovery.begin()
         try:
             done, messages = await self._run(opening)
             while await self._recover(done, messages):
@@ -134,6 +139,7 @@ class AgentSession(Agent):
                     await self.compactor.if_due(self._as_known(self._routed or self.model), self.signal)
             return done.message
         finally:
+            self.recovery.end()
             await self._wind_up()
             await self.listeners.emit(AgentSettled(self.signal.fired))
 

@@ -25,7 +25,7 @@ class Repairs(Record, frozen=True):
         return replace(
             model,
             context_window=min(self.window or model.context_window, model.context_window),
-            max_output=self.max_output or model.max_output,
+            max_output=min(filter(None, (self.max_output, model.max_output)), default=0),
             compat=replace(model.compat, reasoning_replay=self.reasoning_replay or model.compat.reasoning_replay),
         )
 

@@ -1,0 +1,14 @@
+import pytest
+
+from clew.agent import lessons
+
+
+@pytest.fixture
+def later(monkeypatch):
+    """Moves the clock of the trials on by a day."""
+
+    def skip():
+        now = lessons.now_ms()
+        monkeypatch.setattr(lessons, "now_ms", lambda: now + 86_400_000)
+
+    return skip
