@@ -9,55 +9,86 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import httpx2
-from mcp import Client
+from mcp import Client, MCPError
 from mcp.client.oauth import AuthorizationRequiredError, Challenge, FileOAuthStore, OAuthApp, authorize_in_browser
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from clew.extension.api import ExtensionAPI
-from clew.features.mcp.config import ServerConfig, expanded
+from clew.features.mcp.channel import Channel, root_of
+from clew.features.mcp.config import ServerConfig
 from clew.features.mcp.routing import Router
 from clew.schema.failures import ClewError
 from clew.workspace.sandbox.programs import own_environment
+from clew.workspace.shell.program import MAX_MESSAGE
 
 _CONNECT_SECONDS = 30
 
 
-class Remote:
-    def __init__(self, api: ExtensionAPI, config: ServerConfig) -> None:
-        self._api, self._sse, self._url = api, config.type == "sse", expanded(config.url, api.env)
-        self._headers = {name.lower(): expanded(value, api.env).strip() for name, value in config.headers.items()}
+class Remote(Channel):
+    """An older one speaks the SSE transport."""
+
+    def __init__(self, api: ExtensionAPI, name: str, config: ServerConfig, older: bool) -> None:
+        self._api, self._name, self._type, self.older = api, name, config.type, older
+        self._url = config.expanded(config.url, api)
+        self._status = 0  # of the last answer to a POST
+        self._challenge: Challenge | None = None  # of the last request that wanted a login
+        self._headers = {name.lower(): config.expanded(value, api).strip() for name, value in config.headers.items()}
         if variable := config.bearer_token_env_var:
-            self._headers["authorization"] = f"Bearer {expanded(f'${{{variable}}}', api.env).strip()}"
+            self._headers["authorization"] = f"Bearer {config.expanded(f'${{{variable}}}', api).strip()}"
         if not self._url.startswith(("http://", "https://")):
             raise ClewError("Its url is not an http(s) address.", "Correct its settings.")
-        for name, value in self._headers.items():
+        for header, value in self._headers.items():
             if not (value.isascii() and value.isprintable()):  # the library's complaint would quote the key
-                raise ClewError(f"Its header {name} has a character that HTTP forbids.", "Correct its settings.")
+                raise ClewError(f"Its header {header} has a character that HTTP forbids.", "Correct its settings.")
         store = FileOAuthStore(api.home / "mcp", encryption_key=None)
         self._auth = OAuthApp("Clew", store=store, http_client_factory=self._http).auth(self._url, user_id="local")
 
     @asynccontextmanager
     async def transport(self) -> AsyncIterator[Any]:
         auth = None if "authorization" in self._headers else self._auth
-        if self._sse:
-            async with sse_client(self._url, self._headers, httpx_client_factory=self._http, auth=auth) as streams:
+        if self.older or self._type == "sse":
+            async with sse_client(
+                self._url, self._headers, httpx_client_factory=self._http, auth=auth, max_sse_event_size=MAX_MESSAGE
+            ) as streams:
                 yield streams
         else:
             async with (
                 self._http(self._headers, auth=auth) as http,
-                streamable_http_client(self._url, http_client=http) as streams,
+                streamable_http_client(self._url, http_client=http, max_sse_event_size=MAX_MESSAGE) as streams,
             ):
                 yield streams
 
-    async def login(self, challenge: Challenge | None) -> None:
+    def seems_older(self, failure: ClewError) -> bool:
+        return self._type is None and self._status in (400, 404, 405)
+
+    async def epitaph(self, error: BaseException) -> str:
+        return f"closed the connection: {str(error)[:300].rstrip('.')}." if str(error) else "closed the connection."
+
+    def explained(self, error: BaseException) -> ClewError:
+        """The SDK's words leave out the status, and httpx2's have the URL, which may hold a key."""
+        if isinstance(error, AuthorizationRequiredError):
+            self._challenge = error.challenge
+            return ClewError("It wants a login.", f"The user can run /mcp {self._name} --login.")
+        refused = isinstance(error, httpx2.HTTPStatusError)
+        status = error.response.status_code if isinstance(error, httpx2.HTTPStatusError) else self._status
+        if refused or (isinstance(error, MCPError) and status >= 400):
+            said = "" if refused else f" {str(error)[:2000].rstrip('.')}."
+            remedy = "Check its key." if status in (401, 403) else "Check its url, and try again later."
+            return ClewError(f"It answered HTTP {status}.{said}", remedy)
+        return super().explained(error)
+
+    async def authorise(self, login: bool) -> None:
         """Only on the user's command: no tool call opens a browser. A challenge says where, and for which scopes."""
-        await authorize_in_browser(self._auth, challenge or await self._challenge(), open_url=self._open)
+        try:
+            if login:
+                await authorize_in_browser(self._auth, self._challenge or await self._provoke(), open_url=self._open)
+            else:
+                await self._auth.delete_tokens()
+        except Exception as error:
+            raise self.explained(root_of(error)) from None
 
-    async def logout(self) -> None:
-        await self._auth.delete_tokens()
-
-    async def _challenge(self) -> Challenge | None:
+    async def _provoke(self) -> Challenge | None:
         try:
             async with asyncio.timeout(_CONNECT_SECONDS), Client(self.transport()):
                 return None
@@ -81,4 +112,9 @@ class Remote:
             timeout=httpx2.Timeout(_CONNECT_SECONDS, read=None),
             transport=Router(self._api.env),
             trust_env=False,
+            event_hooks={"response": [self._note]},
         )
+
+    async def _note(self, response: httpx2.Response) -> None:
+        if response.request.method == "POST":
+            self._status = response.status_code
