@@ -28,7 +28,7 @@ def discover(api: ExtensionAPI, taken: set[str]) -> dict[str, Origin]:
 def _in_folder(folder: Path) -> Iterator[tuple[str, Path]]:
     for name in _names(str(folder)):
         path = folder / name if name.endswith(".py") else folder / name / "__init__.py"
-        if name[0].isalnum() and os.path.isfile(path):
+        if name[0].isalnum() and os.path.lexists(path):
             yield name.removesuffix(".py"), path
 
 

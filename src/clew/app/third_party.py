@@ -16,6 +16,9 @@ from clew.extension.sources import project_key
 from clew.schema.arguments import schema_of
 from clew.schema.failures import ClewError, describe
 from clew.schema.text import well_formed
+from clew.workspace.files import read_bytes
+
+MAX_BYTES = 8 << 20
 
 # A failure in one of the others, such as `before_tool` or `context`, has to stop what that hook may be guarding.
 _OBSERVERS = ("after_prompt", "route", "after_reply", "finish_turn", "settled")
@@ -47,6 +50,7 @@ def install_guarded(api: ExtensionAPI, origin: Origin) -> None:
 
 def _load(origin: Origin) -> Callable[[ExtensionAPI], object]:
     if isinstance(origin, Path):
+        read_bytes(origin, MAX_BYTES)  # the importer would wait on a pipe, and read any size
         name = f"clew_extension_{project_key(origin)}"  # so that it shadows no module, whatever its file is called
         spec = spec_from_file_location(name, origin)
         assert spec and spec.loader

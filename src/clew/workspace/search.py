@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import resource
 import signal
 import sys
 from collections.abc import AsyncGenerator
@@ -15,6 +16,7 @@ from clew.schema.failures import ClewError
 from clew.workspace.sandbox.programs import installed, own_environment
 
 SECONDS = 30
+MAX_MEMORY = 2 << 30  # bytes
 LINE_BYTES = 2000  # enough for 500 characters
 
 
@@ -104,6 +106,9 @@ async def _run(folder: Path, command: list[str], separator: bytes) -> AsyncGener
         *command, cwd=cwd, env=own_environment(), stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe
     )
     assert process.stdout
+    if sys.platform == "linux":  # ripgrep holds a whole line, and a .gitignore can be a link to /dev/zero
+        with suppress(OSError, ValueError):
+            resource.prlimit(process.pid, resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
     try:
         rest = b""
         while True:
@@ -120,4 +125,7 @@ async def _run(folder: Path, command: list[str], separator: bytes) -> AsyncGener
         _, complaint = await process.communicate()
     if (code := process.returncode or 0) < 0 or (code and complaint):
         reason = complaint.decode(errors="replace").strip().partition("\n\nConsider")[0] or f"signal {-code}"
+        if re.search("memory allocation|MemoryError", reason):
+            cause = f"The search needs over {MAX_MEMORY >> 20:,} MB, for a huge line or ignore file."
+            raise ClewError(cause, "Search a smaller folder.")
         raise ClewError(f"The search failed: {reason}\n", "Mend the pattern, or set literal to match it as it is.")
