@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from itertools import repeat
 
@@ -74,3 +75,11 @@ async def test_an_endless_answer_from_an_mcp_server_is_cut_off(machine):
         put(machine.home / "mcp.json", json.dumps({"mcpServers": {"s": {"url": url}}}))
         async with await machine.session(allow=["mcp__*"]) as session:
             assert "over 64 MB" in await fails(session, "mcp__s__echo", text="hi")
+
+
+def test_an_editors_line_that_is_too_long_or_deep_costs_only_itself(machine):
+    hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {"protocolVersion": 1}}
+    with machine.start("acp", stdin=subprocess.PIPE) as process:
+        print("x" * (65 << 20), "[" * 100_000, json.dumps(hello), sep="\n", file=process.stdin, flush=True)
+        long, deep, answer = (process.stdout.readline() for _ in range(3))
+    assert "over 64 MB" in long and "nested too deeply" in deep and "result" in json.loads(answer)
