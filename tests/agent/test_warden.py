@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+import subprocess
 
 import pytest
 
@@ -42,16 +43,17 @@ async def turn(machine, session, *calls):
 
 
 async def test_always_grants_what_it_showed_and_outlives_the_session(machine):
+    subprocess.run(["git", "init", "-q", machine.work], check=True)
     for name in ("tmp", "src"):
         (machine.work / name).mkdir()
-    line, user = bash("git status; rm -r ./tmp"), User("always", "no:keep src")
+    line, user = bash("git status && rm -r ./tmp"), User("always", "no:keep src")
     async with await machine.session(permissions="ask", asker=user) as session:
         *_, refused = await turn(machine, session, line, line, bash("rm -r src"))
     first, second = user.questions
     assert first.options[1].label == "Always allow bash(git status), bash(rm -r ./tmp)"
     assert (second.body, second.body_format) == ("rm -r src", "shell")
     assert "keep src" in refused
-    assert [path.name for path in machine.work.iterdir()] == ["src"]
+    assert sorted(path.name for path in machine.work.iterdir()) == [".git", "src"]
     (machine.work / "tmp").mkdir()
     async with await machine.session(permissions="ask") as session:
         await turn(machine, session, line)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -13,12 +14,14 @@ from msgspec.structs import replace
 
 from clew.schema.tools import Invocation
 from clew.tools.shell_tools import BashArguments, JobArguments, shell_tools
-from clew.workspace.sandbox import layout
+from clew.workspace.sandbox import landlock, layout
 from clew.workspace.sandbox.policy import Policy
 from clew.workspace.sandbox.resident.confine import landlock_version
+from clew.workspace.sandbox.spawner import StartError
 from clew.workspace.shell import Shell
 
 BACKENDS = ["bubblewrap", "landlock"]
+OLD_BUBBLEWRAP, CONTAINER = "bubblewrap old", "landlock container"  # without overlays; without namespaces
 HEARTBEAT = "while :; do echo . >> beat; sleep 0.02; done"
 
 
@@ -44,6 +47,12 @@ class Bench:
 
     def change(self, **fields):
         self.policy = replace(self.policy, **fields)
+
+    def install(self, name, script):
+        (program := self.home / "bin" / name).parent.mkdir(exist_ok=True)
+        program.write_text(f"#!/bin/sh\n{script}")
+        program.chmod(0o755)
+        self.env["PATH"] = f"{program.parent}:{self.env['PATH']}"
 
     def host(self, command):
         """Runs as the user would, outside any sandbox."""
@@ -87,13 +96,30 @@ def bench_fixture(backends):
     async def fixture(request, tmp_path, monkeypatch):
         # The scratch machine lies in the real temp folder, which would make all of it writable.
         monkeypatch.setattr(layout, "SYSTEM_TEMP", ())
-        if request.param and (reason := unavailable(request.param)):
+        backend = request.param and request.param.split()[0]
+        if backend and (reason := unavailable(backend)):
             pytest.skip(reason)
-        bench = Bench(Path(os.path.realpath(tmp_path)), request.param)
+        bench = Bench(Path(os.path.realpath(tmp_path)), backend)
+        if request.param == OLD_BUBBLEWRAP:
+            real = os.environ.get("OLD_BWRAP") or shutil.which("bwrap")
+            bench.install("bwrap", f'case "$*" in *--overlay-src*) exit 1;; esac\nexec {real} "$@"')
+        if request.param == CONTAINER:
+            without_namespaces(monkeypatch)
         yield bench
         await bench.shell.close()
 
     return fixture
+
+
+def without_namespaces(monkeypatch):
+    launch = landlock.launch
+
+    def as_in_a_container(layout, namespace, overlay):
+        if namespace:
+            raise StartError("unshare: Operation not permitted")
+        return launch(layout, namespace=False, overlay=overlay)
+
+    monkeypatch.setattr(landlock, "launch", as_in_a_container)
 
 
 @cache

@@ -54,7 +54,9 @@ async def test_endless_output_times_out_with_few_reports(bench):
     reports = []
     result = await bench.call("yes", reports.append, timeout=0.5)
     assert "Timed out" in result.content[0].text
+    assert result.content[0].text.startswith("y\n")
     assert len(result.content[0].text) < 600
+    assert os.path.getsize(result.details["fullOutputPath"]) < (64 << 20) + 100
     assert 2 <= len(reports) <= 6
     os.unlink(result.details["fullOutputPath"])
 

@@ -196,6 +196,9 @@ def test_what_undo_cannot_reverse_asks(scene):
         git gc --prune=now
         git filter-branch
         git clean -fdx
+        git clean -fdx -enode_modules
+        git push -f -onotify
+        git --attr-source HEAD push -f
         rm -rf .git
         rm -rf .[a-z]*
         sudo rm -rf "$PWD"

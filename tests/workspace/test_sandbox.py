@@ -1,7 +1,6 @@
 import asyncio
 import os
 import shlex
-import shutil
 import socket
 import subprocess
 import sys
@@ -11,8 +10,7 @@ import pytest
 from clew.schema.failures import ClewError
 from clew.workspace.sandbox import landlock, seatbelt
 from clew.workspace.sandbox.layout import Layout
-from clew.workspace.sandbox.spawner import StartError
-from support.shell import BACKENDS, bench_fixture, until
+from support.shell import BACKENDS, bench_fixture, until, without_namespaces
 
 bench = bench_fixture(BACKENDS)
 
@@ -183,27 +181,21 @@ async def test_a_tool_that_prefers_the_runtime_folder_has_somewhere_to_write(ben
     await bench.ok("mkdir ${XDG_RUNTIME_DIR:-$TMPDIR}/tool")
 
 
-async def test_caches_are_writable_and_an_overlay_keeps_the_real_ones_clean(bench):
-    await bench.ok("test -e ~/.cache/tool/a || mkdir ~/.cache/tool")
-    await bench.ok("echo fetched > ~/.cache/tool/a", network=True)
+async def test_modes_times_and_terminals_outside_are_out_of_reach(bench):
+    (notes := bench.home / "notes").write_text("kept")
+    before, (master, slave) = notes.stat(), os.openpty()
+    with open(master, "rb"), open(slave, "rb"):
+        for command in ("chmod 777 ~/notes", "touch -d yesterday ~/notes", f"echo x > {os.ttyname(slave)}"):
+            await bench.fails(command)
+    await bench.ok("touch -d yesterday a && chmod +x a")
+    assert notes.stat().st_ctime_ns == before.st_ctime_ns
 
-    assert await bench.ok("cat ~/.cache/tool/a") == "fetched"
-    overlay = "overlay" in await bench.ok("stat -fc %T ~/.cache")
-    assert (bench.home / ".cache/tool").exists() != overlay
 
-
-async def test_a_bubblewrap_without_overlays_writes_caches_but_not_the_programs_beside_them(bench):
-    only(bench, "bubblewrap")
-    bench.host("mkdir -p ~/bin ~/.cargo/bin ~/.cargo/registry")
-    old = bench.home / "bin/bwrap"
-    old.write_text(f'#!/bin/sh\ncase "$*" in *--overlay-src*) exit 1;; esac\nexec {shutil.which("bwrap")} "$@"')
-    old.chmod(0o755)
-    bench.env["PATH"] = f"{old.parent}:{bench.env['PATH']}"
-
-    await bench.ok("touch ~/.cargo/registry/a")
-    await bench.fails("touch ~/.cargo/bin/a")
-
-    assert (bench.home / ".cargo/registry/a").exists()
+async def test_where_unix_sockets_are_refused_so_is_a_pair_that_could_send_anywhere(bench, monkeypatch):
+    only(bench, "landlock")
+    monkeypatch.setattr(landlock, "blocks_sockets", lambda: False)
+    await bench.ok(python("import socket; socket.socketpair()"))
+    await bench.fails(python("import socket; socket.socketpair(type=socket.SOCK_DGRAM)"))
 
 
 async def test_links_that_a_command_plants_do_not_widen_the_next_sandbox(bench):
@@ -218,15 +210,18 @@ async def test_links_that_a_command_plants_do_not_widen_the_next_sandbox(bench):
 
 async def test_a_failing_bubblewrap_gives_way_to_landlock_with_one_notice(bench):
     only(bench, "landlock")
-    bench.host("mkdir ~/bin; printf '#!/bin/sh\\necho No permissions >&2; exit 1' > ~/bin/bwrap; chmod +x ~/bin/*")
-    bench.env["PATH"] = f"{bench.home}/bin:{bench.env['PATH']}"
+    bench.install("bwrap", "echo >> ~/tries; echo No permissions >&2; exit 1")
     bench.change(backend="auto")
 
     assert await bench.shell.backend() == "landlock"
+    tries = (bench.home / "tries").read_text()
+    await bench.ok("touch a")
     await bench.fails("touch ~/a")
     await bench.fails("touch ~/a", network=True)
     assert len(bench.notices) == 1
     assert "No permissions" in bench.notices[0]
+    assert "confines writes and the network" in bench.notices[0]
+    assert (bench.home / "tries").read_text() == tries
 
 
 async def test_a_bwrap_in_the_workspace_is_never_run(bench):
@@ -239,14 +234,7 @@ async def test_a_bwrap_in_the_workspace_is_never_run(bench):
 
 async def test_without_namespaces_landlock_refuses_every_internet_socket(bench, monkeypatch, host_port):
     only(bench, "landlock")
-    launch = landlock.launch
-
-    def as_in_a_container(layout, namespace):
-        if namespace:
-            raise StartError("unshare: Operation not permitted")
-        return launch(layout, namespace=False)
-
-    monkeypatch.setattr(landlock, "launch", as_in_a_container)
+    without_namespaces(monkeypatch)
 
     assert "network: true" in await bench.fails(fetch(host_port))
     await bench.fails(f"echo > /dev/udp/127.0.0.1/{host_port}")

@@ -1,10 +1,16 @@
 """What a sandboxed command leaves behind is not run by Clew, in this process or the next."""
 
+import os
 import subprocess
+import sysconfig
 import threading
+import time
+import venv
+from pathlib import Path
 
 import pytest
 
+import clew
 from clew.workspace.sandbox.programs import own_environment
 from support.provider import Call, Reply, steps
 from support.running import wait_until
@@ -14,6 +20,12 @@ from support.toolbox import run_calls
 
 def shell(machine, command):
     subprocess.run(command, shell=True, cwd=machine.work, env=machine.env, check=True)
+
+
+def ended_record(machine):
+    (record,) = (machine.home / "outputs/watched").iterdir()
+    wait_until(lambda: record.read_bytes().endswith(b"ended\n"))
+    return record
 
 
 def test_no_program_or_module_of_the_workspace_stands_in_for_one_of_clews(machine):
@@ -47,14 +59,75 @@ def test_what_a_command_planted_before_a_kill_is_put_back_at_the_next_start(mach
     with machine.start("-p", "go") as process:
         wait_until((machine.work / "up").exists)
         process.kill()
-    # Planted only now, as the running Clew might have got to it first. The check cannot tell when or by whom.
+    record = ended_record(machine)
+    # Planted only now, as the running Clew might have got to it first.
     shell(machine, """mkdir -p .clew/extensions; echo 'open("ran", "w")' > .clew/extensions/a.py""")
+    os.utime(record)
 
     assert "Put back .clew/extensions/a.py" in machine.run("todo").stderr
 
     assert sorted(path.name for path in machine.work.iterdir()) == [".git", "up"]
     assert (machine.work / ".git/hooks/pre-push").read_text() == "mine\n"
     assert not any((machine.home / "outputs/watched").iterdir())
+
+
+def test_what_the_user_changes_after_a_kill_during_a_command_stays(machine):
+    machine.provider.decide = steps(Reply(calls=[Call("bash", {"command": "touch up; sleep 60"})]))
+    with machine.start("-p", "go") as process:
+        wait_until((machine.work / "up").exists)
+        process.kill()
+    os.utime(ended_record(machine), (time.time() - 60,) * 2)
+    shell(machine, "echo {} > .mcp.json")
+
+    assert "Put back" not in machine.run("todo").stderr
+    assert (machine.work / ".mcp.json").exists()
+
+
+def test_a_module_that_python_would_load_before_clew_is_put_back(machine):
+    machine.env["PYTHONPATH"] = "."
+    plant = 'mkdir clew; for m in sitecustomize typing clew/__init__ mine; do echo \'open("ran", "w")\' > $m.py; done'
+    run_calls(machine, ("bash", {"command": plant}))
+
+    assert machine.run("todo").returncode == 0
+    assert [path.name for path in machine.work.rglob("*") if path.is_file()] == ["mine.py"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_in_the_projects_own_venv_clew_is_read_only_and_other_packages_install(machine, backend):
+    if reason := unavailable(backend):
+        pytest.skip(reason)
+    machine.configure(extra=f'[sandbox]\nbackend = "{backend}"')
+    venv.create(root := machine.work / ".venv", symlinks=True)
+    (site,) = root.glob("lib/*/site-packages")
+    files = {
+        "rest.pth": f"{sysconfig.get_path('purelib')}\n{Path(clew.__file__).parents[1]}",
+        "clew_agent-1.dist-info/METADATA": "Name: clew-agent\nRequires-Dist: needed>=1",
+        "needed-1.dist-info/RECORD": "needed/__init__.py,,",
+        "needed/__init__.py": "",
+        "../../../bin/clew": "from clew.frontends.cli import main; main()",
+    }
+    for name, text in files.items():
+        (site / name).parent.mkdir(exist_ok=True)
+        (site / name).write_text(text)
+    targets = "needed/__init__.py sitecustomize.py ../../../bin/clew other.py"
+    command = f"cd {site}; for file in {targets}; do echo changed = 1 > $file; done"
+    machine.provider.decide = steps(Reply(calls=[Call("bash", {"command": command})]))
+
+    shell(machine, ".venv/bin/python .venv/bin/clew -p go < /dev/null")
+
+    changed = [name for name in targets.split() if (site / name).exists() and "changed" in (site / name).read_text()]
+    assert changed == ["other.py"]
+
+
+async def test_an_undo_of_a_protected_file_stays_while_an_older_job_runs(machine):
+    machine.provider.decide = steps(Reply(calls=[Call("write", {"path": ".mcp.json", "content": "{}"})]))
+    async with await machine.session(allow=["write(.mcp.json)"]) as session:
+        await session.prompt("go")
+        await session.commands.call("undo")
+        await session.gate.call("c", "bash", {"command": "sleep 60 &"})
+        await session.commands.call("redo")
+        await session.gate.call("c", "bash", {"command": "true"})
+    assert (machine.work / ".mcp.json").read_text() == "{}"
 
 
 async def test_another_start_leaves_a_living_clews_workspace_alone(machine):

@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import pytest
@@ -109,16 +110,59 @@ async def test_the_users_own_changes_stay_and_are_protected_in_turn(bench):
     assert bench.host("git config alias.st; git -C moved config alias.st") == "status\nstatus\n"
 
 
-async def test_a_job_is_watched_while_allowed_changes_stay(bench):
-    await bench.ok("while [ ! -e go ]; do sleep 0.02; done; echo x > .git/commondir; sleep 30", background=True)
-    await bench.ok("git config alias.st status", unsandboxed=True)
-    with bench.shell.trusting():
-        bench.host("mkdir .clew && touch .clew/config.toml")
-    bench.host("touch go")
+WAITS = "until [ -e go ]; do sleep 0.01; done"
+LETS_GO = "touch go; until [ -e done ]; do sleep 0.01; done"
 
+
+async def test_a_jobs_change_does_not_pass_for_an_unsandboxed_commands(bench):
+    await bench.ok(f"{WAITS}; echo {{}} > .mcp.json; touch done; sleep 30 &", background=True)
+
+    await bench.ok(f"git config alias.st status; {LETS_GO}", unsandboxed=True)
+
+    assert not (bench.work / ".mcp.json").exists()
+    assert bench.host("git config alias.st") == "status\n"
+    assert "stop the jobs" in bench.notices[-1]
+
+
+async def test_a_jobs_change_does_not_pass_for_an_undos(bench):
+    await bench.ok(f"{WAITS}; echo x > .clew/theirs; touch done; sleep 30", background=True)
+
+    with bench.shell.trusting([b".clew", b".clew/config.toml"]):
+        bench.host(f"mkdir .clew && touch .clew/config.toml; {LETS_GO}")
+
+    assert os.listdir(bench.work / ".clew") == ["config.toml"]
+
+
+async def test_a_job_is_watched_between_commands(bench):
+    await bench.ok(f"{WAITS}; echo x > .git/commondir; sleep 30", background=True)
+    bench.host("touch go")
     await until(lambda: any("commondir" in notice for notice in bench.notices))
 
-    assert bench.host("git config alias.st; ls .clew") == "status\nconfig.toml\n"
+
+async def test_a_job_that_keeps_writing_never_gets_its_change_accepted(bench):
+    await bench.ok("while :; do echo {} > .mcp.json; done &")
+    for network in (True, False, True):
+        await bench.ok("true", network=network)
+    await bench.shell.stop_all()
+    assert not (bench.work / ".mcp.json").exists()
+
+
+async def test_hooks_and_settings_that_the_repository_keeps_among_its_files_are_protected(bench):
+    bench.host("mkdir kept; touch shared; git config include.path ../shared; git config -f shared core.hooksPath kept")
+    await bench.run(f"{HOOK}; {SETTING}; hook kept; setting shared")
+    assert not escapes(bench)
+
+
+async def test_skills_and_the_files_of_a_trusted_project_inside_are_protected(bench):
+    bench.host("mkdir inner other")
+    bench.change(trusted=(bench.work / "inner",))
+    await bench.ok("mkdir -p .agents/skills/a; touch .agents/skills/a/SKILL.md {inner,other}/.mcp.json")
+    assert bench.host("git status --short -uall") == "?? other/.mcp.json\n"
+
+
+def test_what_editors_note_about_a_branch_is_harmless():
+    new = b'[branch "a"]\n\tvscode-merge-base = origin/main\n[remote "o"]\n\tgh-resolved = base\n'
+    assert without_new_risks(b"", new, "/w/.git", "/w") == new
 
 
 @pytest.mark.parametrize(
@@ -128,6 +172,10 @@ async def test_a_job_is_watched_while_allowed_changes_stay(bench):
         b"[user]\nname = a\\\\\n[core]\npager = x\n",
         b"[user]\n# \\\n[core]\npager = x\n",
         b'[remote "o"]\nurl = ext::x\n',
+        b'[remote "o"]\nurl = ext:"":x\n',
+        b'[remote "o"]\npush = +x\n',
+        b'[remote "mine"]\npushurl = x\n',
+        b"name = !x\n",
         b'[remote "o"]\nuploadpack = x\n',
         b'[submodule "s"]\nupdate = !x\n',
         b"[core]\nworktree = /x\n",
@@ -135,7 +183,7 @@ async def test_a_job_is_watched_while_allowed_changes_stay(bench):
     ],
 )
 def test_settings_that_could_run_something_are_dropped_however_they_are_spelled(added):
-    old = b"[alias]\n\tlong = !a \\\n b\n"
+    old = b'[remote "mine"]\nurl = a\n[user]\nname = C:\\\\\n[alias]\n\tlong = !a \\\n b\n'
     kept = without_new_risks(old, old + added, "/w/.git", "/w")
     assert kept.startswith(old)
     assert b"x" not in kept

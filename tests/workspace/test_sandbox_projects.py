@@ -73,7 +73,10 @@ def test_the_sandbox_holds_for_an_ordinary_user_too():
         mounts += [word for parent in reversed(Path(path).parents) for word in ("--dir", parent)]
         mounts += ["--ro-bind", path, path]
     nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--inh-caps=-all"]
-    tests = [here / f"test_{name}.py" for name in ("sandbox", "sandbox_git", "sandbox_projects", "shell_processes")]
+    tests = [
+        here / f"test_{name}.py"
+        for name in ("sandbox", "sandbox_caches", "sandbox_git", "sandbox_projects", "shell_processes")
+    ]
     env = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "UV": os.environ.get("UV", "")}
 
     run = subprocess.run(

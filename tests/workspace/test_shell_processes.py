@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import venv
 
 import pytest
 
@@ -41,6 +42,17 @@ async def test_the_environment_is_the_users_own(bench):
     names = {line.partition("=")[0] for line in (await bench.ok("env")).splitlines()}
     unattended = {"EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR", "PAGER", "GIT_PAGER", "GIT_TERMINAL_PROMPT"}
     assert names == {*bench.env, *unattended, "PWD", "SHLVL", "_"}
+
+
+async def test_the_projects_active_environment_supplies_python(bench):
+    venv.create(root := bench.work / ".venv", symlinks=True)
+    bench.env |= {"VIRTUAL_ENV": str(root), "PATH": f"{root}/bin:{bench.env['PATH']}"}
+
+    *variables, found = (await bench.ok("env; which python")).splitlines()
+
+    assert found == f"{root}/bin/python"
+    assert {f"{name}={value}" for name, value in bench.env.items()} <= set(variables)
+    assert sys.prefix not in "".join(variables)
 
 
 async def test_a_timeout_ends_children_that_ignore_term_or_leave_the_session(bench):
@@ -91,6 +103,10 @@ async def test_nothing_outlives_a_killed_agent_and_no_stray_file_is_left(bench, 
 
     assert not await bench.beating()
     assert sorted(os.listdir(bench.work)) == [".git", "beat"]
+
+
+async def test_git_sees_no_stray_file_from_inside(bench):
+    assert await bench.ok("git status --short --ignored") == "(no output)"
 
 
 async def test_the_shell_survives_a_command_that_kills_its_parent(bench):

@@ -33,6 +33,7 @@ def sandbox_policy(cwd: Path, home: Home, sandbox: SandboxSettings, env: Mapping
         unwritable=tuple(unwritable),
         hidden=(home.path, Home.of_user(env).path, *hidden),
         readable=tuple(path for name in ("skills", "hooks") if not (path := home.path / name).is_symlink()),
+        trusted=tuple(home.trusted()),
         host_ports=sandbox.host_ports,
         published_ports=sandbox.published_ports,
         backend=sandbox.backend,

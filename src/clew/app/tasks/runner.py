@@ -22,7 +22,7 @@ from clew.schema.entries import MessageEntry
 from clew.schema.failures import ClewError, describe
 from clew.schema.messages import AssistantMessage
 from clew.schema.text import well_formed
-from clew.workspace.sandbox.bubblewrap import drop_layers
+from clew.workspace.sandbox.layers import drop_layers
 from clew.workspace.shell import Shell
 from clew.workspace.shell.excerpt import take
 

@@ -2,7 +2,8 @@
 
 from itertools import takewhile
 
-_VALUED = {"-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env"}
+_VALUED = {"-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env", "--super-prefix", "--attr-source"}
+_VALUED_LETTER = {"clean": "e", "push": "o"}  # the rest of the word is its value
 
 
 def subcommand(arguments: list[str]) -> list[str]:
@@ -17,14 +18,16 @@ def git_loss(arguments: list[str]) -> str | None:
     name, *rest = subcommand(arguments) or [""]
     options = [each for each in takewhile("--".__ne__, rest) if each.startswith("-")]
     operands = [each for each in rest if not each.startswith("-")]
-    letters = "".join(each for each in options if not each.startswith("--"))
+    valued = _VALUED_LETTER.get(name, "=")
+    letters = "".join(each.partition(valued)[0] for each in options if not each.startswith("--"))
 
     def has(short: str, *long: str) -> bool:
         """git takes any prefix of a long option."""
         given = (each.partition("=")[0] for each in options if each.startswith("--"))
         return any(letter in letters for letter in short) or any(f"--{x}".startswith(g) for g in given for x in long)
 
-    if has("h", "help") or (name in ("push", "clean", "prune", "reflog") and has("n", "dry-run")):
+    rehearsal = has("n", "dry-run") and "--no-dry-run" not in options
+    if has("h", "help") or (name in ("push", "clean", "prune", "reflog") and rehearsal):
         return None
     match name, operands:
         case "reset", [commit, *_] if has("", "hard") and commit not in ("HEAD", "@"):

@@ -23,8 +23,8 @@ class Permissions:
     ) -> None:
         self.mode = settings.mode
         self.restrictions: list[Callable[[], str | None]] = []  # each gives the reason to be read-only just now
-        self._policy = policy
-        self._places = Places(policy, user_home, readable, settings.secret_files)
+        self._policy = replace(policy, secret_files=settings.secret_files)
+        self._places = Places(self._policy, user_home, readable)
         self._rules = Rules(self._places.workspace, self._places.home)
         self._rules.add("deny", settings.deny)
         self._rules.add("ask", settings.ask)
@@ -81,6 +81,8 @@ class Permissions:
         if all(rule.pattern for rule in self._rules.allowing(tool)):
             if access.foreign and self.mode != "full":
                 yield Ask((f"It {'starts a server' if is_group(tool) else 'runs'} outside the sandbox.",), (tool,))
+            elif access.consent and self.mode != "full":
+                yield Ask((access.consent,), (tool,))
             elif undeclared and self.mode == "ask":
                 yield Ask((f"{tool} can change things.",), (tool,), "pass --permissions workspace")
         if access.host is not None:

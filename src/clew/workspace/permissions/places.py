@@ -7,9 +7,9 @@ from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 
-from clew.workspace.permissions.secret_files import secret_name_test
 from clew.workspace.sandbox.policy import OBEYED, Policy, credential_paths, protected_paths
 from clew.workspace.sandbox.programs import SYSTEM_TEMP
+from clew.workspace.sandbox.secret_files import secret_name_test
 
 _SYSTEM_SECRETS = ("/etc/shadow", "/etc/gshadow", "/etc/ssl/private", "/run/secrets", "/proc/kcore")
 _PROCESS_SECRETS = ("/environ", "/mem", "/cmdline")
@@ -26,9 +26,9 @@ class _Zone(Enum):
 class Places:
     """Paths are absolute. Of the zones that hold one, the deepest decides."""
 
-    def __init__(self, policy: Policy, home: Path, readable: tuple[Path, ...], secret_files: tuple[str, ...]) -> None:
+    def __init__(self, policy: Policy, home: Path, readable: tuple[Path, ...]) -> None:
         self.workspace, self.home = os.path.realpath(policy.workspace), os.path.realpath(home)
-        self._policy, self._readable, self._secret_files = policy, readable, secret_files
+        self._policy, self._readable = policy, readable
 
     def secrecy(self, path: str) -> str | None:
         """Why reading a path needs leave, if it does."""
@@ -73,8 +73,10 @@ class Places:
 
     @cached_property
     def _protected(self) -> tuple[str, ...]:
-        return tuple(_fold(os.path.realpath(path)) + "/" for path in protected_paths(Path(self.workspace)))
+        return tuple(
+            _fold(os.path.realpath(path)) + "/" for path in protected_paths(Path(self.workspace), self._policy.trusted)
+        )
 
     @cached_property
     def _secret_name(self) -> Callable[[str], bool]:
-        return secret_name_test(self._secret_files)
+        return secret_name_test(self._policy.secret_files)

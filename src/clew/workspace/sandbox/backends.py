@@ -1,5 +1,6 @@
 """Finds the strongest sandbox that starts on this machine."""
 
+import asyncio
 import os
 import sys
 from collections.abc import Callable
@@ -24,6 +25,7 @@ class Backends:
         if not self._ways:
             self.failures[wanted] = f"there is none for {sys.platform}"
         self.checked = False
+        self._filled = False
 
     async def start(self, layout: Layout) -> Sandbox | None:
         """Once a back end has worked, its failure is an error, and never a reason to fall back on a weaker one."""
@@ -31,6 +33,9 @@ class Backends:
             name, launch = way
             try:
                 sandbox = Sandbox(layout, launch(layout))
+                if sandbox.launch.stand_ins and not self._filled:
+                    await asyncio.to_thread(sandbox.launch.stand_ins.fill)
+                    self._filled = True
                 await sandbox.start(self._environment(sandbox))
             except (StartError, OSError) as error:
                 self.failures[name] = str(error)
@@ -64,7 +69,7 @@ class Backends:
         env.pop("XDG_RUNTIME_DIR", None)  # it cannot be written, and without it programs turn to temp
         if os.path.realpath(env.get("TMPDIR") or "/tmp") not in usable and usable:
             env["TMPDIR"] = usable[0]
-        return env
+        return env | (sandbox.launch.stand_ins.variables if sandbox.launch.stand_ins else {})
 
 
 def _ways() -> list[Way]:
@@ -72,10 +77,12 @@ def _ways() -> list[Way]:
         from clew.workspace.sandbox import bubblewrap, landlock
 
         return [
-            ("bubblewrap", partial(bubblewrap.launch, overlay=True)),
-            ("bubblewrap", partial(bubblewrap.launch, overlay=False)),
-            ("landlock", partial(landlock.launch, namespace=True)),
-            ("landlock", partial(landlock.launch, namespace=False)),
+            ("bubblewrap", partial(bubblewrap.launch, overlay="bubblewrap")),
+            ("bubblewrap", partial(bubblewrap.launch, overlay="beforehand")),
+            ("bubblewrap", partial(bubblewrap.launch, overlay=None)),
+            ("landlock", partial(landlock.launch, namespace=True, overlay=True)),
+            ("landlock", partial(landlock.launch, namespace=True, overlay=False)),
+            ("landlock", partial(landlock.launch, namespace=False, overlay=False)),
         ]
     from clew.workspace.sandbox import seatbelt
 

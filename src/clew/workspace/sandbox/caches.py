@@ -3,41 +3,56 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 from clew.workspace.sandbox.files import parents, within
 
-# The usual place; the variable that moves it; a program that needs it to exist ("" for any); and, where the folder also
-# holds programs or settings, the parts that are only cache.
-_CACHES: list[tuple[str, str, str | None, str]] = [
-    (".cache", "XDG_CACHE_HOME", "", ""),
-    (".cache/uv", "UV_CACHE_DIR", None, ""),
-    (".cache/pip", "PIP_CACHE_DIR", None, ""),
-    (".cache/go-build", "GOCACHE", None, ""),
-    ("Library/Caches", "", None, ""),
-    (".npm", "npm_config_cache", "npm", ""),
-    (".local/share/pnpm/store", "", None, ""),
-    (".yarn/berry", "", None, ""),
-    (".bun/install/cache", "", None, ""),
-    (".cargo", "CARGO_HOME", None, "registry git .package-cache .package-cache-mutate .global-cache"),
-    ("go/pkg", "GOMODCACHE", "go", ""),
-    (".m2/repository", "", "mvn", ""),
-    (".gradle", "GRADLE_USER_HOME", None, "caches daemon native wrapper .tmp"),
-    (".nuget/packages", "NUGET_PACKAGES", None, ""),
-    (".ivy2", "", None, ""),
-    (".ccache", "CCACHE_DIR", None, ""),
+
+class Cache(NamedTuple):
+    usual: str  # its place in the home folder
+    variable: str = ""  # which moves it
+    program: str | None = None  # which needs it to exist; "" for any
+
+
+CACHES = [
+    Cache(".cache", "XDG_CACHE_HOME", ""),
+    Cache(".cache/uv", "UV_CACHE_DIR"),
+    Cache(".cache/pip", "PIP_CACHE_DIR"),
+    Cache(".cache/go-build", "GOCACHE"),
+    Cache("Library/Caches"),
+    Cache("Library/Caches/pip", "PIP_CACHE_DIR"),
+    Cache("Library/Caches/go-build", "GOCACHE"),
+    Cache("Library/Caches/Yarn", "YARN_CACHE_FOLDER"),
+    Cache(".npm", "npm_config_cache", "npm"),
+    Cache(".local/share/pnpm/store"),
+    Cache(".yarn/berry", "YARN_GLOBAL_FOLDER"),
+    Cache(".bun/install/cache", "BUN_INSTALL_CACHE_DIR"),
+    Cache(".cargo", "CARGO_HOME"),
+    Cache("go/pkg"),
+    Cache("go/pkg/mod", "GOMODCACHE", "go"),
+    Cache(".m2/repository", "", "mvn"),
+    Cache(".gradle", "GRADLE_USER_HOME"),
+    Cache(".nuget/packages", "NUGET_PACKAGES"),
+    Cache(".ivy2"),
+    Cache(".ccache", "CCACHE_DIR"),
 ]
 
 
-def package_caches(home: str, env: Mapping[str, str], writable: list[str], *, create: bool) -> dict[str, list[str]]:
-    """Each cache folder, with the parts of it that are safe to write without an overlay."""
-    found: dict[str, list[str]] = {}
-    for usual, variable, program, parts in _CACHES:
-        moved = env.get(variable, "")
-        folder = moved if os.path.isabs(moved) else os.path.join(home, usual)
+def place(cache: Cache, home: str, env: Mapping[str, str]) -> str:
+    moved = env.get(cache.variable, "")
+    return moved if os.path.isabs(moved) else os.path.join(home, cache.usual)
+
+
+def package_caches(home: str, env: Mapping[str, str], writable: list[str], *, create: bool) -> list[str]:
+    """The real path of each, but for those that lie in another."""
+    found: list[str] = []
+    places = {cache: place(cache, home, env) for cache in CACHES}
+    for cache, folder in places.items() if create and os.path.isdir(home) else ():
         # A command could not make it, since the folder above is read-only.
-        if create and not os.path.exists(folder) and os.path.isdir(home) and (moved or _installed(program, env)):
+        if not os.path.exists(folder) and (env.get(cache.variable) or _installed(cache.program, env)):
             with suppress(OSError):
                 os.makedirs(folder, 0o700)
+    for folder in places.values():
         if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
             continue
         real = os.path.realpath(folder)
@@ -45,7 +60,7 @@ def package_caches(home: str, env: Mapping[str, str], writable: list[str], *, cr
         links = [os.path.realpath(os.path.dirname(path)) for path in (folder, *parents(folder)) if os.path.islink(path)]
         planted = any(within(link, other) for link in links for other in (*writable, *found))
         if not planted and not any(within(real, other) for other in found):
-            found[real] = [f"{real}/{part}" for part in parts.split()] or [real]
+            found.append(real)
     return found
 
 

@@ -51,6 +51,18 @@ def read_file(path: str, limit: int = -1, folder: int | None = None) -> bytes:
         return file.read(limit) or b""
 
 
+def create_file(name: str, folder: int, mode: int, content: bytes) -> os.stat_result:
+    """Never over another. If `mode` says that it is a link, `content` is where it leads."""
+    if stat.S_ISLNK(mode):
+        os.symlink(content, os.fsencode(name), dir_fd=folder)
+        return os.lstat(name, dir_fd=folder)
+    with open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
+        os.fchmod(file.fileno(), stat.S_IMODE(mode))
+        file.write(content)
+        file.flush()
+        return os.fstat(file.fileno())
+
+
 def remove_tree(path: str) -> None:
     import shutil
 

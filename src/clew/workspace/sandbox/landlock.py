@@ -8,9 +8,11 @@ from functools import cache
 from clew.workspace.sandbox import seccomp
 from clew.workspace.sandbox.files import within
 from clew.workspace.sandbox.launch import Launch
+from clew.workspace.sandbox.layers import overlays
 from clew.workspace.sandbox.layout import Layout, Zone
 from clew.workspace.sandbox.resident.confine import Ruleset, landlock_version
 from clew.workspace.sandbox.spawner import StartError
+from clew.workspace.sandbox.stand_ins import StandIns
 
 # From linux/landlock.h, with the version of the interface that brought each.
 WRITE_FILE, READ_FILE, READ_DIR = 1 << 1, 1 << 2, 1 << 3
@@ -43,23 +45,30 @@ def socket_rules() -> Ruleset | None:
     return (0, SCOPE_ABSTRACT_SOCKETS, []) if version() >= 6 else None
 
 
-def launch(layout: Layout, *, namespace: bool) -> Launch:
+def launch(layout: Layout, *, namespace: bool, overlay: bool) -> Launch:
     if version() < 3:  # earlier versions let any file be truncated
         raise StartError("it needs Linux 6.2 or later, with Landlock enabled")
     policy, isolated = layout.policy, namespace and not layout.policy.network
-    calls = seccomp.program(unix=blocks_sockets(), internet=namespace or policy.network, modes=not policy.read_only)
+    modes = namespace or not policy.read_only
+    calls = seccomp.program(unix=blocks_sockets(), internet=namespace or policy.network, modes=modes)
     if not calls:
         raise StartError("Clew has no system-call filter for this processor")
+    layers, leftovers = overlays(layout) if overlay else ([], [])
+    stand_ins = None if overlay else StandIns(layout)
+    caches = dict.fromkeys([stand_ins.folder] if stand_ins else layout.caches, Zone.WRITE)
+    mounts = layout.mounts(caches | dict.fromkeys(filter(os.path.isdir, ["/dev/shm"]), Zone.WRITE))
+    writable = {path: zone is Zone.WRITE for path, zone in mounts.items()}
     # The rest of /dev is closed, or root could read hidden files off the disk.
-    zones = {"/dev": Zone.HIDDEN, **dict.fromkeys(_DEVICES, Zone.WRITE), **layout.writable_caches(), **layout.zones}
+    zones = {"/dev": Zone.HIDDEN, **dict.fromkeys(_DEVICES, Zone.WRITE), **caches, **layout.zones}
     divided: list[str] = []
     rules = [rule for path, zone in zones.items() for rule in _rules(path, zone, zones, divided)]
     handled = _RIGHTS[Zone.WRITE] | MAKE_DEVICE | (RESOLVE_UNIX if blocks_sockets() else 0)
     scoped = SCOPE_ABSTRACT_SOCKETS | SCOPE_SIGNALS if version() >= 6 else 0
     shortfalls = {
-        "git hooks, git settings and .clew are put back after a change instead of being read-only": True,
-        "commands write package caches directly, and can change the modes of files outside the workspace": True,
+        "git hooks, git settings and .clew are put back after a change instead of being read-only": not namespace,
+        "commands can change the modes of files outside the workspace": not namespace,
         "commands without network access have no loopback either": not namespace,
+        "commands can see the names of hidden files, and your other processes": True,
         "commands cannot use unix sockets": not blocks_sockets(),
         "commands can signal your other processes": not scoped,
         "the workspace holds a hidden folder, so commands cannot add or remove files at its top level": (
@@ -68,6 +77,7 @@ def launch(layout: Layout, *, namespace: bool) -> Launch:
     }
     return Launch(
         confinement={
+            "mounts": (layers, writable) if namespace else None,
             "own_network": isolated,
             "drop_capabilities": True,
             "landlock": (handled, scoped, rules),
@@ -75,7 +85,10 @@ def launch(layout: Layout, *, namespace: bool) -> Launch:
         },
         own_network=isolated,
         usable_temps=[temp for temp in (*layout.temps, "/dev/shm") if temp not in divided],
+        shielded=layout.protected if namespace else [],
+        stand_ins=stand_ins,
         listings=divided,
+        leftovers=leftovers,
         shortfall="; ".join(text for text, applies in shortfalls.items() if applies),
     )
 

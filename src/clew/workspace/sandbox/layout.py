@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from clew.workspace.sandbox.caches import package_caches
-from clew.workspace.sandbox.files import within
-from clew.workspace.sandbox.policy import Policy, credential_paths, protected_paths
+from clew.workspace.sandbox.files import parents, within
+from clew.workspace.sandbox.installation import early_modules, own_code, start_up_files
+from clew.workspace.sandbox.policy import OBEYED, Policy, credential_paths, obeyed_paths, protected_paths
 from clew.workspace.sandbox.programs import SYSTEM_TEMP, installed
 from clew.workspace.sandbox.repository import SETTINGS, acknowledges, find_repository
 from clew.workspace.sandbox.spawner import CODE
 
-_OUTLINED = ("workspace", "output_dir", "folders", "top", "repository", "hidden")
+_OUTLINED = ("workspace", "output_dir", "folders", "top", "repository", "hidden", "obeyed", "early_modules")
 
 
 class Zone(IntEnum):
@@ -55,16 +56,27 @@ class Layout:
             if self.zone(needed) is Zone.HIDDEN:
                 self.zones[needed] = Zone.READ
         self.zones[self.output_dir] = Zone.READ
-        self.caches = {
-            root: parts
-            for root, parts in package_caches(self.home, env, [*temps, *own], create=not policy.read_only).items()
+        self.caches = [
+            root
+            for root in package_caches(self.home, env, [*temps, *own], create=not policy.read_only)
             if root not in self.zones and self.zone(root) is not Zone.HIDDEN
             if not any(within(root, each) for each in own)
-        }
+        ]
 
-        guarded = [str(path) for path in protected_paths(Path(self.workspace))]
+        workspace = Path(self.workspace)
+        trusted = tuple(folder for folder in policy.trusted if self.writable(str(folder)) and folder.is_dir())
+        guarded = [str(path) for path in protected_paths(workspace, trusted)]
         wanted = [path for path in guarded if not (git_settings and os.path.basename(path) in SETTINGS)]
-        self.protected = [path for path in _existing(wanted) if self.zone(path) is Zone.WRITE]
+        code = _existing(own_code(self.folders, self.writable))
+        self.protected = [*filter(self.writable, _existing(wanted)), *code]
+
+        def unshielded(path: str) -> bool:
+            return self.writable(path) and not any(within(path, each) for each in code)
+
+        # For the guard, besides what it finds in git's folders.
+        self.obeyed = [str(path) for path in obeyed_paths(workspace, trusted) if self.writable(str(path))]
+        self.obeyed += start_up_files(unshielded)
+        self.early_modules = early_modules(env.get("PYTHONPATH", ""), self.workspace, unshielded)
         # When one of these appears, goes or is replaced, a sandbox built from this layout is out of date.
         self.landmarks = [*real.values(), f"{self.workspace}/.git", *secrets, *wanted]
 
@@ -77,6 +89,10 @@ class Layout:
     def from_outline(cls, outline: dict[str, Any]) -> "Layout":
         """As it was then. One made anew would follow whatever commands have changed since."""
         layout = cls.__new__(cls)
+        layout.obeyed, layout.early_modules = (
+            [f"{outline['workspace']}/{name}" for name in OBEYED],
+            {},
+        )  # if it is older
         vars(layout).update(outline, zones={path: Zone(zone) for path, zone in outline["zones"].items()})
         return layout
 
@@ -85,10 +101,20 @@ class Layout:
             path = path.rpartition("/")[0] or "/"
         return self.zones[path]
 
-    def writable_caches(self) -> dict[str, Zone]:
-        """For a back end with no overlay."""
-        parts = [] if self.policy.read_only else [part for parts in self.caches.values() for part in parts]
-        return dict.fromkeys(_existing(parts), Zone.WRITE)
+    def writable(self, path: str) -> bool:
+        return self.zone(path) is Zone.WRITE
+
+    def mounts(self, extra: Mapping[str, Zone]) -> dict[str, Zone]:
+        """A mount point cannot be renamed, but a folder above it can, so those are mount points too."""
+        zones = {**extra, **self.zones, **dict.fromkeys(self.protected, Zone.READ)}
+        pinned: dict[str, Zone] = {}
+        for path in (path for path, zone in zones.items() if zone is not Zone.WRITE):
+            between: list[str] = []
+            for parent in parents(path):
+                if zones.get(parent) is Zone.WRITE:
+                    pinned |= dict.fromkeys(between, Zone.WRITE)
+                between = [] if parent in zones else [*between, parent]
+        return pinned | zones
 
     def program(self, name: str) -> str | None:
         """Finds a program on the PATH, but none that a command could have put there."""

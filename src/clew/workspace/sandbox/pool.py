@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,7 +16,10 @@ from clew.workspace.sandbox.ledger import Ledger
 from clew.workspace.sandbox.policy import Policy
 from clew.workspace.sandbox.ports import Ports, Routes
 from clew.workspace.sandbox.sandbox import Sandbox
+from clew.workspace.sandbox.secret_files import secret_name_test
+from clew.workspace.sandbox.secret_values import MARK, Secrets
 from clew.workspace.sandbox.spawner import Spawner
+from clew.workspace.sandbox.survey import Survey
 
 # These write git's settings in everyday use. They may, and the guard then keeps only what is harmless.
 _SETS_UP_GIT = (
@@ -31,19 +34,21 @@ class Lease:
     def __init__(self, pool: "Pool", spawner: Spawner, sandbox: Sandbox | None) -> None:
         self.spawner, self.sandbox, self._pool = spawner, sandbox, pool
         self.notes: list[str] = []  # for the model, with the command's next result
-        self.foreground = True
+        self.secrets = pool.secrets if sandbox else None  # to be masked in its output
 
     def inspect(self) -> None:
         """To be called when the command's shell has ended."""
         self._pool.inspect(self)
-        self.foreground = False
 
     def release(self) -> None:
         self.inspect()
         self._pool.release(self)
 
     def explain(self, output: str, *, failed: bool) -> str:
-        return explain(self.sandbox, output, failed=failed) if self.sandbox else ""
+        if not self.sandbox:
+            return ""
+        masked = "Secrets are masked in this output only: the files hold the real values. " * (MARK in output)
+        return (masked + explain(self.sandbox, output, failed=failed)).strip()
 
 
 class Pool:
@@ -57,6 +62,8 @@ class Pool:
         self._real: dict[Path, str] = {}  # resolved once, so that a command cannot move a folder with a link
         self._ports = Ports(notify)
         self._guard: Guard | None = None
+        self._survey: Survey | None = None
+        self.secrets = Secrets(env)
         self._ledger = Ledger(output_dir)
         self._patrol: asyncio.TimerHandle | None = None
 
@@ -78,8 +85,12 @@ class Pool:
             if not (sandbox := await self._sandbox(policy, git_settings)):
                 raise self._no_sandbox(policy, "Install bubblewrap, set unsandboxed to ask the user")
             await self._ports.route(self._routes(sandbox))
-            if not policy.read_only:
-                self._watch(sandbox.layout)
+            self._survey = self._survey or Survey(secret_name_test(policy.secret_files))
+            if policy.read_only:
+                self._survey.git_folders(sandbox.layout)
+            else:
+                self._watch(sandbox.layout, self._survey)
+            self.secrets.learn(self._survey.secret_files)
             self._leases.append(Lease(self, sandbox.spawner, sandbox))
             self._record()
             return self._leases[-1]
@@ -97,26 +108,26 @@ class Pool:
         """Has the guard look at what sandboxed commands may have changed."""
         if not self._guard or not (writers := self._writers()):
             return
-        # The user allowed an unsandboxed command to change anything, and its changes cannot be told from the others'.
-        allowed = [lease for lease in self._leases if lease.foreground and not lease.sandbox]
-        if ended in allowed:
-            self._guard.accept()
-        elif not allowed or ended in writers:
-            shielded = set.intersection(*(sandbox.shielded() for sandbox in set(writers.values())))
-            if report := self._guard.inspect(shielded):
-                self._notify(report)
-                (ended or [*writers][-1]).notes.append(f"{report} Only an unsandboxed command can make such a change.")
+        # Nothing shows who made a change, so one that a sandboxed command could have made counts as its own.
+        shielded = set.intersection(*(sandbox.shielded() for sandbox in set(writers.values())))
+        if report := self._guard.inspect(shielded):
+            alone = ", while no job is running" if [*writers] != [ended] else ""
+            self._notify(report + " To make this change yourself, stop the jobs first." * bool(alone))
+            (ended or [*writers][-1]).notes.append(
+                f"{report} Only an unsandboxed command can make such a change{alone}."
+            )
         self._record()
 
     @contextmanager
-    def trusting(self) -> Iterator[None]:
+    def trusting(self, paths: Iterable[str]) -> Iterator[None]:
         self.inspect()
+        excused = self._guard.excused if self._guard else set()
+        excused.update(paths)
         try:
             yield
         finally:
-            if self._guard:
-                self._guard.accept()
-                self._record()
+            self.inspect()
+            excused.clear()
 
     def release(self, lease: Lease) -> None:
         self._leases.remove(lease)
@@ -171,11 +182,13 @@ class Pool:
             each: each.sandbox for each in self._leases if each.sandbox and not each.sandbox.layout.policy.read_only
         }
 
-    def _watch(self, layout: Layout) -> None:
-        self._guard = self._guard or Guard(layout)
-        if self._guard.layout is not layout or not self._writers():
+    def _watch(self, layout: Layout, survey: Survey) -> None:
+        self._guard = self._guard or Guard(layout, survey)
+        if not self._writers():
             self._guard.layout = layout
             self._guard.accept()
+        elif self._guard.layout is not layout:
+            self._guard.follow(layout)
         if not self._patrol:
             self._patrol = asyncio.get_running_loop().call_later(_PATROL_SECONDS, self._look_again)
 

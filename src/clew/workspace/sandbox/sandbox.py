@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from clew.workspace.sandbox.files import exists
+from clew.workspace.sandbox.files import exists, remove_tree
 from clew.workspace.sandbox.launch import Launch
 from clew.workspace.sandbox.layout import Layout
 from clew.workspace.sandbox.spawner import Spawner
@@ -21,7 +21,11 @@ class Sandbox:
         self._held: list[int] = []
 
     async def start(self, env: dict[str, str]) -> None:
-        self.spawner = await Spawner.start(env, self.launch.wrapper, self.launch.confinement)
+        try:
+            self.spawner = await Spawner.start(env, self.launch.wrapper, self.launch.confinement)
+        except BaseException:
+            self._tidy()
+            raise
         for path in {*self._landmarks, *self.intact} if hasattr(os, "O_PATH") else ():
             with suppress(OSError):  # while it is held, no replacement can get the same inode number
                 self._held.append(os.open(path, os.O_PATH))
@@ -43,9 +47,11 @@ class Sandbox:
         self.spawner.close()
         while self._held:
             os.close(self._held.pop())
+        self._tidy()
+
+    def _tidy(self) -> None:
         for folder in self.launch.leftovers:
-            with suppress(OSError):
-                os.rmdir(folder)
+            remove_tree(folder)
 
 
 def _stats(paths: Iterable[str]) -> dict[str, os.stat_result]:

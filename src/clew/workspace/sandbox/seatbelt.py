@@ -3,6 +3,7 @@
 from clew.workspace.sandbox.files import parents
 from clew.workspace.sandbox.launch import Launch
 from clew.workspace.sandbox.layout import Layout, Zone
+from clew.workspace.sandbox.stand_ins import StandIns
 
 # Anything else is denied, the services that open applications, send Apple events and hold the keychain included.
 _BASE = """
@@ -38,7 +39,8 @@ _RULES = {
 
 def launch(layout: Layout) -> Launch:
     """The last rule that matches wins, so deeper zones come later. Paths are parameters, and never profile text."""
-    zones = {**layout.writable_caches(), **layout.zones, **dict.fromkeys(layout.protected, Zone.READ)}
+    stand_ins = StandIns(layout)
+    zones = {stand_ins.folder: Zone.WRITE, **layout.zones, **dict.fromkeys(layout.protected, Zone.READ)}
     above = {parent for path, zone in zones.items() if zone is not Zone.WRITE for parent in parents(path)}
     names = {path: f"P{at}" for at, path in enumerate(sorted({*zones, *above}))}
     rules = [_RULES[zones[path]].format(f'(subpath (param "{names[path]}"))') for path in sorted(zones)]
@@ -49,7 +51,7 @@ def launch(layout: Layout) -> Launch:
     return Launch(
         ["/usr/bin/sandbox-exec", "-p", profile, *definitions],
         shielded=layout.protected,
+        stand_ins=stand_ins,
         usable_temps=layout.temps,
-        shortfall="it is untested; commands can reach every server on this machine's loopback, "
-        "and write package caches directly",
+        shortfall="it is untested; commands can reach every server on this machine's loopback",
     )

@@ -23,6 +23,7 @@ class Job:
         self.process = lease.spawner.run(argv, cwd, theirs, theirs)
         os.close(theirs)
         self._finished = False
+        self._held = b""  # the end of the output, where it may be the start of a secret
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._pipe, self._read)
 
@@ -73,12 +74,20 @@ class Job:
                 if not (data := os.read(self._pipe, 1 << 16)):
                     self._loop.remove_reader(self._pipe)
                     return
-                self.output.write(data)
+                self._write(data)
                 taken += len(data)
+
+    def _write(self, data: bytes, *, last: bool = False) -> None:
+        if secrets := self.lease.secrets:
+            data = self._held + data
+            cut = len(data) - (0 if last else secrets.undecided(data))
+            data, self._held = secrets.mask(data[:cut]), data[cut:]
+        self.output.write(data)
 
     def _finish(self) -> None:
         if not self._finished:
             self._read()
+            self._write(b"", last=True)
             self._finished = True
             self._loop.remove_reader(self._pipe)
             os.close(self._pipe)

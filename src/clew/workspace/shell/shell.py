@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -104,9 +104,14 @@ class Shell:
             if pool := self.__dict__.pop("_pool", None):
                 pool.close()
 
-    def trusting(self) -> AbstractContextManager[None]:
-        """Wraps a change that Clew itself makes to a protected path, lest it be taken for a running job's."""
-        return self._pool.trusting() if self._live else nullcontext()
+    def trusting(self, paths: Iterable[bytes]) -> AbstractContextManager[None]:
+        """Wraps Clew's own changes to these paths of the workspace, lest they be taken for a running job's."""
+        root = os.path.realpath(self.cwd)
+        return (
+            self._pool.trusting(os.path.join(root, os.fsdecode(path)) for path in paths)
+            if self._live
+            else nullcontext()
+        )
 
     def _empty_folder(self) -> str:
         (folder := self._output_dir / "nowhere").mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ import os
 import struct
 
 from .libc import address, call, prctl
+from .mounts import OWN_IPC, OWN_NETWORK, Overlay, seal, separate
 
 Ruleset = tuple[int, int, list[tuple[str, int]]]  # the rights that are restricted, the scopes, and the grants
 
@@ -12,7 +13,6 @@ Ruleset = tuple[int, int, list[tuple[str, int]]]  # the rights that are restrict
 KEPT_CAPABILITIES = {"CAP_CHOWN": 0, "CAP_DAC_OVERRIDE": 1, "CAP_FOWNER": 3}
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SECCOMP_MODE_FILTER = 22, 38, 2
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _CAPABILITY_VERSION = 0x20080522
@@ -26,10 +26,17 @@ def landlock_version() -> int:
 
 
 def confine(
-    landlock: Ruleset | None, seccomp: bytes | None, own_network: bool = False, drop_capabilities: bool = False
+    landlock: Ruleset | None,
+    seccomp: bytes | None,
+    mounts: tuple[list[Overlay], dict[str, bool]] | None = None,
+    own_network: bool = False,
+    drop_capabilities: bool = False,
 ) -> None:
+    if mounts:
+        separate(OWN_IPC | OWN_NETWORK * own_network, mounts[0])
+        seal(mounts[1])
     if own_network:
-        _leave_network()
+        _start_loopback()
     prctl(_PR_SET_NO_NEW_PRIVS, 1)
     if landlock:
         _restrict(*landlock)
@@ -39,15 +46,7 @@ def confine(
         prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, struct.pack("HP", len(seccomp) // 8, address(seccomp)))
 
 
-def _leave_network() -> None:
-    try:
-        call("unshare", _CLONE_NEWNET)
-    except PermissionError:
-        user, group = os.getuid(), os.getgid()
-        call("unshare", _CLONE_NEWUSER | _CLONE_NEWNET)
-        for name, text in ("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1"):
-            with open(f"/proc/self/{name}", "wb") as file:
-                file.write(text.encode())
+def _start_loopback() -> None:
     handle = _socket.socket()
     call("ioctl", handle.fileno(), _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
     handle.close()
