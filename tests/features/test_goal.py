@@ -58,6 +58,21 @@ async def test_the_model_names_a_missing_check_but_cannot_change_the_users(machi
         assert (await pursue(session, objective="y", check="false", max_rounds=1)).status == "spent"
 
 
+async def test_giving_up_is_no_way_round_the_users_check_or_budgets(machine, provider):
+    easy = Call("goal", {"action": "set", "objective": "less", "check": "true"})
+    in_turn(provider, Call("goal", {"action": "give_up"}), easy, write("more"))
+    async with await machine.session() as session:
+        goal = await pursue(session, objective="x", check="false")
+        assert (goal.status, goal.check, len(provider.requests)) == ("blocked", "false", 2)
+
+        await session.prompt("go on")
+        assert (machine.work / "more").exists() and len(provider.requests) == 4
+
+
+def test_a_budget_in_dollars_needs_prices(machine, provider):
+    assert "has no prices" in machine.run("-p", "/goal x --check false --max-cost 1").stderr and not provider.requests
+
+
 async def test_the_check_runs_in_the_sandbox(machine, provider):
     async with await machine.session(permissions="read-only") as session:
         assert (await pursue(session, objective="x", check="touch a", max_rounds=1)).status == "spent"

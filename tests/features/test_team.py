@@ -1,5 +1,8 @@
 import json
 import re
+import threading
+
+import pytest
 
 from support.delegating import children, script, write
 from support.provider import Call, Refusal, Reply
@@ -78,3 +81,22 @@ async def test_too_many_participants_or_twins_are_refused_before_any_request(mac
         script(provider, call)
         assert (await result_of(machine))[1]
     assert not children(provider)
+
+
+@pytest.mark.parametrize(("rule", "words"), [("deny", "rule agent denies"), ("ask", "nobody is there")])
+@pytest.mark.parametrize("call", [team("A", "B"), Call("workflow", {"script": "await agent('work')"})])
+async def test_a_rule_for_agent_holds_for_whatever_starts_one(machine, provider, call, rule, words):
+    machine.configure(extra=f'[permissions]\n{rule} = ["agent"]')
+    script(provider, call)
+
+    text, failed = await result_of(machine)
+
+    assert failed and words in text and not children(provider)
+
+
+async def test_a_member_that_never_ends_meets_the_time_limit(machine, provider):
+    script(provider, team("A", "B", minutes=0.002), child=lambda each: Reply("...", hold=threading.Event()))
+
+    text, failed = await result_of(machine)
+
+    assert failed and "stopped after 0.002 minutes" in text

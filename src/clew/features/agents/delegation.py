@@ -1,9 +1,11 @@
 """One task for one sub-agent, and the tool that asks for it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from copy import copy
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
@@ -13,6 +15,7 @@ from clew.extension.tally import Tally
 from clew.features.agents.profiles import Profiles
 from clew.schema.events import Event, ToolStart
 from clew.schema.failures import ClewError
+from clew.schema.messages import text_of
 from clew.schema.text import compact_json
 from clew.schema.tools import Access, Invocation, Tool, ToolResult
 
@@ -22,6 +25,8 @@ _DESCRIPTION = (
     "back when it ends; use that where parallel agents change files. The types:\n"
 )
 
+Minutes = Annotated[float, Meta(gt=0, le=1440, description="time limit, default 120")]
+
 
 class Task(Struct, frozen=True):
     prompt: str
@@ -29,7 +34,7 @@ class Task(Struct, frozen=True):
     model: Annotated[str, Meta(description="provider/id; by default, yours")] | None = None
     worktree: bool = False
     schema: Annotated[dict[str, Any], Meta(description="a JSON Schema that the answer must fit")] | None = None
-    minutes: Annotated[float, Meta(gt=0, le=1440, description="time limit, default 120")] = 120
+    minutes: Minutes = 120
 
 
 class Outcome(Struct, frozen=True):
@@ -62,6 +67,22 @@ async def delegate(api: ExtensionAPI, task: Task, tally: Tally, call_id: str, re
         return Outcome(value, await child.worktree.merge(call_id) if child.worktree else "")
 
 
+async def require_leave(api: ExtensionAPI, task: Task, call_id: str) -> None:
+    """For another tool that starts a sub-agent. Rules and hooks see a call of this one, and may object."""
+
+    async def admit(task: Task, call: Invocation) -> ToolResult:
+        return ToolResult.of("It may start.")
+
+    gate = copy(api.caller.gate)
+    gate.tools = {"agent": _agent_tool("", admit)}
+    if (result := await gate.call(call_id, "agent", msgspec.to_builtins(task))).is_error:
+        raise ClewError(text_of(result.content))
+
+
+def _agent_tool(description: str, run: Callable[[Task, Invocation], Awaitable[ToolResult]]) -> Tool[Task]:
+    return Tool("agent", description, Task, run, "delegate", lambda _: Access())
+
+
 def tool(api: ExtensionAPI) -> Tool[Task]:
     async def run(task: Task, call: Invocation) -> ToolResult:
         tally = Tally()
@@ -74,4 +95,4 @@ def tool(api: ExtensionAPI) -> Tool[Task]:
             )
         return tally.result(str(outcome))
 
-    return Tool("agent", f"{_DESCRIPTION}{Profiles(api).listing}", Task, run, "delegate", lambda _: Access())
+    return _agent_tool(f"{_DESCRIPTION}{Profiles(api).listing}", run)

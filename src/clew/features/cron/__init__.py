@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from clew.extension.api import ExtensionAPI
 from clew.schema.commands import Arguments
+from clew.schema.failures import ClewError
 from clew.schema.tools import Tool
 
 if TYPE_CHECKING:
@@ -43,8 +44,11 @@ def install(api: ExtensionAPI) -> None:
         return [scheduler().tool]
 
     def wake() -> None:
-        if next(api.session.journal.entries(f"clew.{api.name}"), None):
-            scheduler()
+        try:
+            if next(api.session.journal.entries(f"clew.{api.name}"), None):
+                scheduler()
+        except ClewError as error:
+            api.tell_user(f"No scheduled prompt will fire. {error}")
 
     api.shelve("cron", "schedule a prompt for later", load)
     if api.session.journal.leaf:  # a resumed session may have jobs, but the search for them can wait

@@ -8,11 +8,12 @@ from msgspec import Struct
 
 from clew.extension.api import ExtensionAPI
 from clew.features.cron import CronArguments, Listing
+from clew.features.cron.allowance import Allowance
 from clew.features.cron.jobs import Job, Schedule
 from clew.schema.entries import Custom
 from clew.schema.events import Notice
 from clew.schema.failures import describe
-from clew.schema.tools import Invocation, Tool, ToolResult
+from clew.schema.tools import Access, Invocation, Tool, ToolResult
 
 # It looks rather than sleeps until a job is due: undo can change the jobs, and a suspended machine stops timers.
 _TICK = 0.5
@@ -32,7 +33,8 @@ class Scheduler:
         entries = (entry for entry in api.session.journal.entries(_FIRED) if isinstance(entry, Custom))
         firings = (msgspec.convert(entry.data, _Firing) for entry in entries)
         self._fired = {(each.job.id, each.job.prompt): each.time for each in firings}
-        self.tool = Tool("cron", _DESCRIPTION, CronArguments, self._run, effect="read")  # it touches only the session
+        self._allowance = Allowance(api)
+        self.tool = Tool("cron", _DESCRIPTION, CronArguments, self._run, "read", _access)  # it touches only the session
         self._session.resources.callback(asyncio.create_task(self._watch()).cancel)
 
     @property
@@ -55,7 +57,7 @@ class Scheduler:
 
     async def _run(self, asked: CronArguments, call: Invocation) -> ToolResult:
         listing = self.change(asked)
-        if asked.prompt:  # the user should never be surprised by a prompt
+        if asked != CronArguments():  # the user should never be surprised by a prompt, or by the lack of one
             self._api.tell_user(f"Scheduled prompts:\n{listing}")
         return ToolResult.of(str(listing))
 
@@ -65,7 +67,7 @@ class Scheduler:
             if self._session.busy or not self._session.stays_open:
                 continue
             due = [job for job in self._schedule.jobs if job.due <= time.time()]
-            if due and not await self._fire(min(due, key=lambda job: job.due)):
+            if due and await self._allowance.is_left() and not await self._fire(min(due, key=lambda job: job.due)):
                 await asyncio.sleep(60)
 
     async def _fire(self, job: Job) -> bool:
@@ -74,8 +76,12 @@ class Scheduler:
             self._session.journal.append(Custom(_FIRED, _Firing(job, now)))
             self._state.set(self._schedule)  # which settles the next time's jitter
             if not job.expires or now <= job.expires:
-                await self._session.prompt(f"[Scheduled prompt {job.id}] {job.prompt}")
+                await self._allowance.spend_on(f"[Scheduled prompt {job.id}] {job.prompt}")
         except Exception as error:  # nobody awaits this task, and the other jobs must go on
             await self._session.listeners.emit(Notice("cron", f"Scheduled prompt {job.id} failed. {describe(error)}"))
             return False
         return True
+
+
+def _access(asked: CronArguments) -> Access:
+    return Access(consent="It schedules a prompt, which will run without you." if asked.prompt else None)

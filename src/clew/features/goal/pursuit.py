@@ -16,6 +16,7 @@ from clew.schema.entries import MessageEntry
 from clew.schema.events import Event, Notice
 from clew.schema.failures import ClewError
 from clew.schema.messages import AssistantMessage, ToolResultMessage, UserMessage, text_of
+from clew.schema.models import Prices
 from clew.schema.tools import Invocation, Tool, ToolResult
 
 _EXIT_CODES = {"met": 0, "spent": 3, "blocked": 3, "paused": 6}
@@ -48,6 +49,7 @@ class Pursuit:
         self._tally: Tally | None = None  # while the goal is being worked on
         self._timer: asyncio.TimerHandle | None = None
         self._last_call = ""
+        self._since_end: int | None = None  # replies of this turn since its goal ended unmet
         self.tool = Tool("goal", _DESCRIPTION, Request, self._run, effect="read")  # the check is judged when it runs
         api.session.subscribe(self._charge)
         api.hooks.after_prompt.append(self._prompted)
@@ -71,12 +73,15 @@ class Pursuit:
             example = 'Give a new one, as in: /goal fix the build --check "make test"'
             raise ClewError(f"{goal}\n", f"{'/goal --resume goes on with it. ' * bool(goal.objective)}{example}")
         budgets = {name: value for name in _BUDGETS if (value := getattr(arguments, name))}
+        if (arguments.max_cost or goal.max_cost) and (model := self._api.session.model).prices == Prices():
+            cause = f"{model.name} has no prices, so --max-cost would never be reached."
+            raise ClewError(cause, "Give the model `prices` in config.toml, or use --max-tokens.")
         goal = replace(goal, check=arguments.check, users_check=True) if arguments.check.strip() else goal
         self._waiting = replace(goal, rounds=0, why="", **budgets)
         return SendPrompt(_brief(self._waiting))
 
     async def _prompted(self, entry: MessageEntry) -> None:
-        prompt, goal = entry.message, self._waiting
+        prompt, goal, self._since_end = entry.message, self._waiting, None
         if goal and isinstance(prompt, UserMessage) and goal.objective in text_of(prompt.content):
             self._waiting = None
             self._begin(goal)
@@ -96,6 +101,7 @@ class Pursuit:
     def _end(self, status: Status, why: str) -> None:
         if self._tally:  # the user may have cleared it while the check ran
             self._release()
+            self._since_end = None if status == "met" else 0
             self._state.set(goal := replace(self._state.get(), status=status, why=why))
             self._api.session.listeners.post(Notice("goal", str(goal), _EXIT_CODES[status]))
 
@@ -116,6 +122,9 @@ class Pursuit:
         return nullcontext()
 
     async def _judge(self, reply: AssistantMessage, results: list[ToolResultMessage]) -> Verdict:
+        if self._since_end is not None:  # a model that gave up may say why, but not work on outside the budgets
+            self._since_end += not reply.failed
+            return "stop" if self._since_end > 1 and reply.calls else None
         if not (tally := self._tally) or reply.failed or (reply.calls and not tally.overrun):
             return None
         goal = replace(self.goal, rounds=self.goal.rounds + 1)
@@ -148,6 +157,10 @@ class Pursuit:
                 raise ClewError("No goal is being worked on.", "Go on with what the user asked.")
             self._end("blocked", f"The model gave up: {request.reason or 'it gave no reason.'}")
             return ToolResult.of("The goal is given up. Tell the user why.")
+        if self._since_end is not None:
+            raise ClewError(
+                "This turn's goal has ended, and only the user can set another.", "Tell them how it stands."
+            )
         if self._tally and goal.users_check:
             raise ClewError("The user chose this goal's check, and only they can change it.", "Make it pass.")
         if not (request.check.strip() and (self._tally or request.objective.strip())):

@@ -1,5 +1,6 @@
 """The team tool. Members speak in turn, read-only, and each is sent only the speeches that it has not heard."""
 
+import asyncio
 from collections import Counter
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from clew.agent.structured import answer, finished
 from clew.extension.api import ExtensionAPI
 from clew.extension.tally import Tally
+from clew.features.agents.delegation import Minutes, Task, require_leave
 from clew.features.agents.profiles import Profile, Profiles
 from clew.journal.journal import Journal
 from clew.schema.failures import ClewError
@@ -21,6 +23,7 @@ _DESCRIPTION = (
 )
 _AGREED = "AGREED"
 _SPEAK = f"Speak, briefly. If you agree with the others and have nothing to add, end with the line {_AGREED}."
+_SUM_UP = "Sum up fairly: the conclusion, its reasons, and what is still disputed."
 _MAX_SPEECH = 8000  # characters that the others are sent
 
 
@@ -41,6 +44,7 @@ class Agenda(Struct, frozen=True):
     vote: Annotated[list[str], Meta(max_length=20, description="the options, if they are to vote at the end")] = []
     summary: bool = True
     max_tokens: Annotated[int, Meta(gt=0)] = 1_000_000
+    minutes: Minutes = 120
 
 
 class _Member(Struct):
@@ -67,13 +71,19 @@ class _Meeting:
         return _Member(who.name, replace(profile, prompt=prompt, read_only=True), Journal.create(self._api.cwd))
 
     async def hold(self) -> ToolResult:
-        parts = [await self._talk()]
-        if self._agenda.vote and self._can_go_on():
-            parts.append(await self._vote())
-        if self._agenda.summary and self._can_go_on():
-            request = "Sum up fairly: the conclusion, its reasons, and what is still disputed."
-            if (summary := await self._ask(self._members[0], request)) is not None:
-                parts.append(f"Summary:\n{summary}")
+        agenda, parts = self._agenda, []
+        for number, who in enumerate(agenda.participants, 1):
+            task = Task(f"{agenda.topic}\n{who.role}".strip(), who.type, who.model, minutes=agenda.minutes)
+            await require_leave(self._api, task, f"{self._call.id}/agent{number}")
+        try:
+            async with asyncio.timeout(agenda.minutes * 60):
+                parts.append(await self._talk())
+                if agenda.vote and self._can_go_on():
+                    parts.append(await self._vote())
+                if agenda.summary and self._can_go_on() and (summary := await self._ask(self._members[0], _SUM_UP)):
+                    parts.append(f"Summary:\n{summary}")
+        except TimeoutError:
+            self._failures.append(f"It was stopped after {agenda.minutes:g} minutes. Give it more, or fewer rounds.")
         parts += [*self._failures, "Transcript:", *self._transcript]
         return self._tally.result("\n\n".join(parts), is_error=bool(self._failures))
 
