@@ -229,3 +229,14 @@ def test_a_slow_clone_does_not_use_up_the_timeout(machine):
     _, found = batch(machine, [{"id": 1, "repo": "project", "prompt": "true"}])
 
     assert found[1]["seconds"] < time.monotonic() - began - 1
+
+
+def test_a_task_cannot_write_another_tasks_original_in_the_temp_folder(machine, tmp_path):
+    commit(machine.work, {"a.txt": "one\n"})
+    commit(other := tmp_path / "other", {"a.txt": "one\n"})
+    before = contents(other)
+    tasks = [{"id": 1, "prompt": f"echo two > {other}/a.txt"}, {"id": 2, "prompt": "cat a.txt", "cwd": "other"}]
+
+    _, found = batch(machine, tasks, "--jobs", 1)
+
+    assert found[2]["text"] == "one" and contents(other) == before

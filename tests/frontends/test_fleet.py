@@ -110,7 +110,7 @@ def test_a_large_patch_arrives_whole_and_no_key_reaches_temporal(machine, fleet)
     assert run.returncode == 0 and len(found["large"]["patch"]) > 5_000_000 and found["nosy"]["text"] == "[key]"
     git(machine.work, "apply", input=found["large"]["patch"].encode())
     assert (machine.work / "numbers").read_bytes() == subprocess.check_output(["seq", "700000"])
-    wait_until(lambda: len(fleet.histories()) == 2 + 5)
+    wait_until(lambda: len(fleet.histories()) == 2 + 12)
     everything = b"".join(fleet.histories())
     assert b"echo $TEST_KEY" in everything and KEY.encode() not in everything
 

@@ -18,13 +18,15 @@ from clew.app.trust import config_files
 from clew.extension.api import ExtensionAPI
 from clew.journal.journal import Journal
 from clew.schema.failures import ClewError
-from clew.workspace.sandbox.programs import expose
+from clew.workspace.sandbox.files import parents
+from clew.workspace.sandbox.programs import expose, is_exposed
 from clew.workspace.sandbox.repository import git_folders
 from clew.workspace.shell import Shell
 
 # Takes a journal, an asker and any arguments of `create_session`. The rest are the user's options.
 Start = Callable[..., Awaitable[AgentSession]]
 
+_GUARDED_SINGLY, _GUARDED_AT_MOST = 16, 200  # each is a mount in every sandbox, so many go by their folder
 _PLACEHOLDER = 8  # a shorter key guards nothing, and may be an ordinary word
 
 
@@ -36,6 +38,15 @@ class Sessions:
         }
         self.home = Home.of_user(env)
         expose([self.home.path / "batches"])  # once for all copies
+        self._guarded: dict[str, None] = {}
+
+    def guard(self, task: Task) -> None:
+        """Keeps every task from writing this one's original, should it lie where commands can write, as in temp."""
+        for path in filter(is_exposed, _originals(task)):
+            if len(self._guarded) >= _GUARDED_SINGLY and is_exposed(str(Path(path).parent.parent)):
+                path = str(Path(path).parent)
+            if len(self._guarded) < _GUARDED_AT_MOST and self._guarded.keys().isdisjoint(parents(path)):
+                self._guarded[path] = None
 
     async def open(self, task: Task, work: Path, journal: Callable[[], Journal]) -> tuple[AgentSession, Shell]:
         """Nothing that needs trust loads from the copy, which the task can change before it is interrupted."""
@@ -88,7 +99,11 @@ class Sessions:
         return {key.strip() for key in known if key and len(key.strip()) >= _PLACEHOLDER}
 
     def _settings(self, task: Task) -> Settings:
-        settings, original = load_settings(self.config_files(task)), task.cwd or task.repo or ""
-        own = [original, *git_folders(original)] if Path(original).is_absolute() else []
-        sandbox = replace(settings.sandbox, unwritable=(*settings.sandbox.unwritable, *own))
+        settings, originals = load_settings(self.config_files(task)), (*_originals(task), *self._guarded)
+        sandbox = replace(settings.sandbox, unwritable=(*settings.sandbox.unwritable, *originals))
         return replace(settings, sandbox=sandbox, extensions=settings.extensions | {"undo": {"enabled": False}})
+
+
+def _originals(task: Task) -> list[str]:
+    original = task.cwd or task.repo or ""
+    return [original, *git_folders(original)] if Path(original).is_absolute() else []

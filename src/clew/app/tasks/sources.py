@@ -95,6 +95,10 @@ class Source:
 class Checkout(Source):
     """A user's work tree as it stands, with what is uncommitted or untracked. It is only ever read."""
 
+    def __init__(self, origin: str, folder: Path, env: Mapping[str, str]) -> None:
+        # To fetch what a partial clone lacks, git would write there, and run what its settings name.
+        super().__init__(origin, folder, {**env, "GIT_ALLOW_PROTOCOL": ""})
+
     async def _read(self) -> None:
         original, template = Path(self._origin), self.store.path / "template"
         _require_checkout(original)

@@ -38,6 +38,7 @@ class ThisMachine:
             raise verdict.with_traceback(None)
 
     def expect(self, task: Task) -> float:
+        self._sessions.guard(task)
         self._users[task.cwd, task.repo] += 1
         return spent.usage.cost.total if (spent := spent_in(self._folder / task.key)) else 0
 

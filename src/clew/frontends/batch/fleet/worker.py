@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from clew.app.tasks.folders import locked
@@ -36,6 +36,7 @@ from clew.schema.messages import NO_USAGE, Cost, Usage
 
 _KEPT_SECONDS = 7 * 24 * 3600
 _SWEEP_SECONDS = 3600
+_EXPECTED = ApplicationErrorCategory.BENIGN  # the library logs no traceback for it
 
 
 async def serve(options: Namespace, sessions: Sessions) -> None:
@@ -101,12 +102,15 @@ class Bench:
                 return delivery
         except OutOfBudget as error:
             cost = (meter.usage if meter else lost).cost.total
-            raise ApplicationError(str(error), cost, type=OutOfBudget.__name__, non_retryable=True) from None
+            raise ApplicationError(
+                str(error), cost, type=OutOfBudget.__name__, non_retryable=True, category=_EXPECTED
+            ) from None
         except OutOfRoom as error:
             if not self.fault.done():
                 self.fault.set_result(error)
             # The pause lets this worker leave, so that the next attempt goes to another.
-            raise ApplicationError(str(error), next_retry_delay=timedelta(seconds=HEARTBEAT_SECONDS)) from None
+            pause = timedelta(seconds=HEARTBEAT_SECONDS)
+            raise ApplicationError(str(error), next_retry_delay=pause, category=_EXPECTED) from None
         finally:
             for chore in chores:
                 chore.cancel()
