@@ -12,13 +12,15 @@ import pytest
 from clew.context.turns import is_tool_name
 from clew.features.mcp.config import read_servers
 from clew.features.mcp.names import group_name, tool_name
-from clew.features.mcp.tools import as_result
+from clew.features.mcp.results import as_result
+from clew.schema.failures import ClewError
 from clew.schema.messages import Image, text_of
-from support import mcp_server
+from support import mcp_server, plain_mcp_server
 from support.mcp_server import ODD_NAMES, Authority, serving
-from support.provider import Call, Reply, steps
-from support.running import notices, wait_until
+from support.provider import Call, Refusal, Reply, steps
+from support.running import notices, until, wait_until
 from support.toolbox import User, fails, run_calls, succeeds
+from support.website import website
 
 ALLOW = ("--allow", "mcp__*")
 SEPARATORS = "a\u2028b\u2029c\x85d"
@@ -26,6 +28,10 @@ SEPARATORS = "a\u2028b\u2029c\x85d"
 
 def stdio(*arguments, **fields):
     return {"command": sys.executable, "args": [mcp_server.__file__, *arguments], **fields}
+
+
+def plain(*quirks, **fields):
+    return {"command": sys.executable, "args": [plain_mcp_server.__file__, *quirks], **fields}
 
 
 def configure(machine, path=None, **servers):
@@ -51,7 +57,7 @@ def test_a_hundred_tools_cost_one_line_and_the_tool_list_never_changes(machine):
     first, *later = machine.provider.requests
     assert first.tokens < 3000 and "tool_99" not in first.text
     assert all(request.body["tools"] == first.body["tools"] for request in later)
-    assert len(listing.split("\n")) == 105
+    assert len(listing.split("\n")) == 106
     assert json.loads(schema)["parameters"]["required"] == ["text"]
     assert (echoed, key, passed) == (SEPARATORS, "unset", "given-default")
     assert "Invalid arguments" in misfit and "There is no tool" in disabled
@@ -78,6 +84,96 @@ def test_odd_names_become_legal_and_a_bad_tool_is_set_aside(machine, top):
     assert results == [f"ran {name}" for name in [*ODD_NAMES, "empty", "nulls", "either"]]
     assert sorted(re.findall(r"The tool '(\w+)' .* is set aside", machine.finished.stderr)) == ["bad_type", "no_object"]
     assert not any("anyOf" in tool["function"]["parameters"] for tool in machine.provider.requests[0].body["tools"])
+
+
+@pytest.mark.parametrize("place", ["function 'mcp__s__heard'", "tools.{}.custom.input_schema"])
+async def test_a_tool_whose_schema_the_provider_refuses_is_set_aside_and_the_rest_work(machine, provider, place):
+    def decide(request):
+        names = [tool["function"]["name"] for tool in request.body["tools"]]
+        if "mcp__s__heard" in names:
+            return Refusal(400, f"Invalid schema for {place.format(names.index('mcp__s__heard'))}: items is missing.")
+        calls = [Call("mcp__s__word", {}), Call("more_tools", {"name": "mcp__s__heard", "arguments": {}})]
+        return Reply("done") if request.results else Reply(calls=calls)
+
+    provider.decide = decide
+    machine.configure(top='direct_tools = ["mcp__s__"]')
+    configure(machine, s=plain(env={"WORD": "up"}))
+    async with await machine.session(allow=["mcp__*"]) as session:
+        await session.prompt("go")
+        assert (await session.prompt("again")).text == "done"
+        assert ["mcp__s__heard" in text for text in notices(session, "mcp")] == [True]
+    assert provider.requests[-1].results[0] == "up" and "tools/call" in provider.requests[-1].results[1]
+
+
+def test_unescaped_line_separators_in_a_message_arrive_whole_and_survive_a_resume(machine):
+    configure(machine, s=plain(env={"WORD": SEPARATORS}))
+    assert run_calls(machine, ("mcp__s__word", {}), flags=ALLOW) == [SEPARATORS]
+    machine.run("-c", "-p", "again")
+    assert machine.provider.requests[-1].results[0] == SEPARATORS
+
+
+@pytest.mark.parametrize("quirk", ["empty-cursor", "empty-end", "strict"])
+async def test_a_server_with_a_quirk_lists_each_tool_once(machine, quirk):
+    configure(machine, s=plain(quirk))
+    async with await machine.session() as session:
+        (status,) = (await session.commands.call("mcp", server="s")).servers
+        await session.listeners.flush()
+        assert status.tools == [f"mcp__s__{name}" for name in ("word", "heard", "slow", "huge")]
+        assert not notices(session, "mcp")
+
+
+async def test_progress_is_shown_an_abort_reaches_the_server_and_a_huge_answer_names_its_limit(machine):
+    configure(machine, s=plain())
+    async with await machine.session(allow=["mcp__*"]) as session:
+        slow = asyncio.create_task(session.gate.call("c", "mcp__s__slow", {}))
+        await until(lambda: any("1 of 4" in repr(event) for event in session.events))
+        slow.cancel()
+        await asyncio.wait([slow])
+        assert "notifications/cancelled" in await succeeds(session, "mcp__s__heard")
+        assert "over 64 MB" in await fails(session, "mcp__s__huge")
+
+
+async def test_the_model_reads_resources_and_the_user_sends_prompts(machine):
+    configure(machine, s=plain("rich"))
+    async with await machine.session(allow=["mcp__*"], permissions="read-only") as session:
+        assert await succeeds(session, "mcp__s__resources") == "notes memo://notes"
+        assert await succeeds(session, "mcp__s__resources", uri="memo://notes") == "memo://notes:\nBuy milk."
+        assert "/mcp:prompt s review file [focus]" in str(await session.commands.call("mcp", server="s"))
+        for words, remedy in [("s", "lists its prompts"), ("s other", "It has: review"), ("s review", "Give: review")]:
+            with pytest.raises(ClewError, match=remedy):
+                await session.commands.call("mcp:prompt", arguments=words)
+    machine.run("-p", "/mcp:prompt s review 'a b.py' error handling")
+    assert "Review {'file': 'a b.py', 'focus': 'error handling'}" in machine.provider.requests[0].text
+    assert machine.provider.requests[0].text.count("Read the notes first.") == 1
+
+
+async def test_the_variables_and_flags_of_editors_files_are_understood(machine):
+    values = {"folder": "${workspaceFolder}/a", "flag": True, "asked": "${input:api-key}"}
+    configure(machine, **{name: plain(env={"WORD": value}) for name, value in values.items()})
+    async with await machine.session(allow=["mcp__*"]) as session:
+        assert await succeeds(session, "mcp__folder__word") == f"{machine.work}/a"
+        assert await succeeds(session, "mcp__flag__word") == "true"
+        assert "only an editor asks" in await fails(session, "mcp__asked__word")
+
+
+@pytest.mark.parametrize("kind", ["http", "sse"])
+async def test_a_refused_key_is_named_by_its_status_and_never_quoted(machine, kind):
+    with website() as site:
+        url = site.page("/mcp", "No.", status=401) + "?key=hunter2"
+        configure(machine, s={"type": kind, "url": url, "headers": {"Authorization": "Bearer hunter2"}})
+        async with await machine.session(allow=["mcp__*"]) as session:
+            said = await fails(session, "more_tools", name="mcp__s__")
+    assert "HTTP 401" in said and "Check its key" in said and "hunter2" not in said
+
+
+async def test_a_call_that_meets_an_expired_session_runs_once_in_a_new_one(machine):
+    with plain_mcp_server.over_http() as server:
+        configure(machine, s={"url": f"http://127.0.0.1:{server.server_port}/mcp"})
+        async with await machine.session(allow=["mcp__*"]) as session:
+            await succeeds(session, "mcp__s__heard")
+            server.session = "another"
+            heard = await succeeds(session, "mcp__s__heard")
+    assert (heard.split().count("initialize"), heard.split().count("tools/call")) == (2, 2)
 
 
 def test_no_server_can_take_the_names_of_another():
@@ -209,9 +305,10 @@ async def test_servers_join_and_leave_mid_session_and_tools_too(machine):
     assert one.body["tools"] == two.body["tools"] and "mcp__new__ is new: fresh things" in two.text
 
 
-async def test_the_older_sse_transport_works_from_settings(machine):
+@pytest.mark.parametrize("kind", ['type = "sse"', ""])
+async def test_the_older_sse_transport_works_from_settings(machine, kind):
     with serving(sse=True) as url:
-        machine.configure(extra=f'[extensions.mcp.servers.s]\ntype = "sse"\nurl = "{url}"\nenabled_tools = ["echo"]')
+        machine.configure(extra=f'[extensions.mcp.servers.s]\n{kind}\nurl = "{url}"\nenabled_tools = ["echo"]')
         async with await machine.session(permissions="full") as session:
             assert await succeeds(session, "mcp__s__echo", text="hi") == "hi"
             assert str(await session.commands.call("mcp")) == "s: connected, 1 tools"
@@ -279,3 +376,16 @@ def test_every_kind_of_content_reaches_the_model_as_text():
     assert result.is_error
     assert text_of(result.content) == "file:///a:\ninside\nb file:///b\n[audio/wav content is left out.]"
     assert text_of(as_result({"content": [], "structuredContent": {"n": 1}}).content) == '{"n":1}'
+
+
+@pytest.mark.parametrize(
+    ("text", "structured", "added"),
+    [
+        ("Found 2 users.", [{"id": 7}, {"id": 9}], '\n[{"id":7},{"id":9}]'),
+        ('{"a": "\\u00e9", "b": null}', {"a": "é", "b": None}, ""),
+        ("one\ntwo", {"result": "one\ntwo"}, ""),
+    ],
+)
+def test_structured_content_reaches_the_model_unless_the_text_has_it_all(text, structured, added):
+    result = as_result({"content": [{"type": "text", "text": text}], "structuredContent": structured})
+    assert text_of(result.content) == text + added

@@ -13,25 +13,13 @@ from hypothesis import given, strategies
 
 from clew.frontends.acp.calls import hunks
 from clew.workspace.diffs import unified_diff
+from support import plain_mcp_server
 from support.editor import editor_on
 from support.provider import Call, Refusal, Reply, steps
 from support.running import until
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 EDIT = Call("edit", {"path": "a.txt", "edits": [{"oldText": "two", "newText": "2"}]}, "same")
-SERVER = """
-import json, os, sys
-about = {"name": "s", "version": "1"}
-for request in map(json.loads, sys.stdin):
-    result = {
-        "initialize": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about},
-        "tools/list": {"tools": [{"name": "word", "inputSchema": {"type": "object"}}]},
-        "tools/call": {"content": [{"type": "text", "text": os.environ["WORD"]}]},
-    }.get(request["method"])
-    outcome = {"result": result} if result else {"error": {"code": -32601, "message": "Unknown"}}
-    if "id" in request:
-        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **outcome}), flush=True)
-"""
 
 
 async def test_a_turn_streams_with_its_diffs_and_plan_and_another_process_loads_it(machine, provider):
@@ -73,10 +61,9 @@ async def test_a_turn_streams_with_its_diffs_and_plan_and_another_process_loads_
 
 async def test_images_files_mentions_and_the_editors_mcp_server_reach_the_model(machine, provider):
     provider.decide = steps(Reply(calls=[Call("mcp__ide__word", {})]))
-    env = [schema.EnvVariable(name="WORD", value="swordfish")]
+    env = [schema.EnvVariable(name="WORD", value="sword${fish}")]
     async with editor_on(machine) as editor:
-        await editor.new([schema.McpServerStdio(name="ide", command=sys.executable, args=["-c", SERVER], env=env)])
-        editor.choices.put_nowait("yes")  # to start the server
+        await editor.new([editors_server(env=env)])
         editor.choices.put_nowait("yes")  # to call its tool
         await editor.prompt(
             "Compare",
@@ -86,7 +73,25 @@ async def test_images_files_mentions_and_the_editors_mcp_server_reach_the_model(
         )
     request = provider.requests[-1]
     assert request.prompt == 'Compare /p/a b.py /c#L1\n\n<file name="/c#L1">\nx = 1\n</file>'
-    assert (request.turns[0].images, request.results) == (1, ["swordfish"])
+    assert (request.turns[0].images, request.results) == (1, ["sword${fish}"])
+    assert [call.title for call, _ in editor.asked] == ["Allow mcp__ide__word? It runs outside the sandbox."]
+
+
+def editors_server(*quirks, name="ide", env=()):
+    return schema.McpServerStdio(name=name, command=sys.executable, args=[plain_mcp_server.__file__, *quirks], env=env)
+
+
+async def test_the_editors_server_starts_before_the_model_can_plant_a_file_and_later_only_with_leave(machine, provider):
+    machine.configure(extra='[permissions]\ndeny = ["mcp__denied__*"]')
+    provider.decide = steps(Reply(calls=[Call("more_tools", {"name": "mcp__ide__"})]))
+    async with editor_on(machine) as editor:
+        await editor.new([editors_server(name="denied"), editors_server("mark", "strict")])
+        await until((machine.work / "started").exists)
+        await editor.prompt("/mcp")
+        assert "denied: not started\nide: started" in editor.text()
+        editor.choices.put_nowait("no")  # its first process ends at once, and a second would see the model's files
+        await editor.prompt("Look.")
+    assert "starts a server" in editor.asked[0][0].title and "refused" in provider.requests[-1].results[0]
 
 
 async def test_permission_is_asked_with_the_diff_and_only_an_offered_yes_grants_it(machine, provider):
@@ -178,6 +183,13 @@ async def test_failures_are_errors_with_their_cause_and_the_session_goes_on(mach
     async with editor_on(machine) as editor:
         await editor.new()
         agent, sound = editor.agent, schema.AudioContentBlock(data="", mime_type="audio/wav")
+        for request in (agent.prompt(session_id="none", prompt=[]), agent.load_session(cwd="/", session_id="none")):
+            with pytest.raises(acp.RequestError) as refusal:
+                await request
+            assert (refusal.value.code, refusal.value.data["sessionId"]) == (-32002, "none")
+        with pytest.raises(acp.RequestError) as refusal:
+            await agent.set_config_option(session_id=editor.id, config_id="model", value="absent/model")
+        assert refusal.value.code == -32602
         for request, words in [
             (editor.prompt("key"), "Invalid API key"),
             (editor.prompt("hear", sound), "audio"),
@@ -208,6 +220,20 @@ def test_a_cancel_on_the_heels_of_its_prompt_is_not_lost(machine, provider):
         assert next(results) == {"stopReason": "cancelled"}
         process.terminate()
         assert process.wait(20) == 143
+
+
+def test_a_bad_line_is_refused_and_nothing_but_messages_reach_the_editor(machine):
+    (machine.home / "extensions").mkdir()
+    (machine.home / "extensions/noisy.py").write_text(
+        "import os\ndef install(api):\n    os.write(1, b'noise')\n",
+    )
+    new = {"jsonrpc": "2.0", "id": 1, "method": "session/new", "params": {"cwd": str(machine.work), "mcpServers": []}}
+    with machine.start("acp", stdin=subprocess.PIPE) as process:
+        print("{", "[]", "", json.dumps(new), sep="\n", file=process.stdin, flush=True)
+        *refusals, answer = (json.loads(process.stdout.readline()) for _ in range(3))
+        assert process.communicate()[1] == "noise"
+    assert [each["error"]["code"] for each in refusals] == [-32700, -32600]
+    assert "sessionId" in answer["result"]
 
 
 @given(*[strategies.lists(strategies.sampled_from(["a", "\n", "\r\n", "+", "-", "\\", "@@ ", " "]), max_size=5)] * 2)

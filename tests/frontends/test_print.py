@@ -276,7 +276,7 @@ def test_a_session_of_the_home_folder_is_not_that_of_every_folder_below(machine)
         ("--mode json hi >&-", 0, ""),
         ("-p hi >/dev/full", 1, "clew: Cannot write the output: No space left"),
         ("--mode json hi >/dev/full", 1, "clew: Cannot write the output: No space left"),
-        ("acp", 1, "clew: `clew acp` talks to an editor over pipes"),
+        ("acp", 0, ""),
     ],
 )
 def test_a_closed_or_full_stream_gets_the_work_done_or_one_message(machine, line, code, said):

@@ -1,6 +1,7 @@
 """Tools from Model Context Protocol servers."""
 
 import os
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from clew.schema.failures import ClewError
 from clew.schema.record import Record
 
 if TYPE_CHECKING:
+    from clew.features.mcp.config import GivenServer
     from clew.features.mcp.roster import Roster
 
 
@@ -25,9 +27,10 @@ class Status(Record, frozen=True):
     name: str
     state: str
     tools: list[str] = []
+    prompts: list[str] = []
 
     def __str__(self) -> str:
-        return "\n  ".join([f"{self.name}: {self.state}", *self.tools])
+        return "\n  ".join([f"{self.name}: {self.state}", *self.tools, *self.prompts])
 
 
 class Statuses(Record, frozen=True):
@@ -45,14 +48,14 @@ def config_files(api: ExtensionAPI) -> list[Path]:
     return files
 
 
-def install(api: ExtensionAPI) -> None:
+def install(api: ExtensionAPI, given: "Mapping[str, GivenServer] | None" = None) -> None:
     @cache
     def roster() -> "Roster":
         from clew.features.mcp.roster import Roster  # only where a server is set up
 
-        return Roster(api)
+        return Roster(api, given or {})
 
-    if api.table or config_files(api):
+    if given or api.table or config_files(api):
         roster()
 
     @api.command("mcp")
@@ -66,5 +69,5 @@ def install(api: ExtensionAPI) -> None:
         if arguments.login or arguments.logout:
             await roster().named(name).authorise(arguments.login)
         if name and not arguments.logout:
-            await roster().named(name).tools(permitted=True)
-        return Statuses(roster().statuses(name))
+            return Statuses([await roster().try_out(name)])
+        return Statuses([status for status in roster().statuses() if name in ("", status.name)])

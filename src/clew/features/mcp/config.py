@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from clew.extension.api import ExtensionAPI
 from clew.schema.failures import ClewError
-from clew.schema.text import parse_json
+from clew.schema.text import compact_json, parse_json
 from clew.workspace.text_files import read_text
 
 MAX_BYTES = 1 << 20
@@ -28,8 +29,8 @@ class ServerConfig(Struct, frozen=True, rename="camel"):
 
     type: Literal["stdio", "http", "streamable-http", "streamableHttp", "sse"] | None = None
     command: str = ""
-    args: list[str | int] = []
-    env: dict[str, str | int] = {}
+    args: list[str | int | bool] = []
+    env: dict[str, str | int | bool] = {}
     cwd: str = "."
     url: str = ""
     headers: dict[str, str] = {}
@@ -46,6 +47,29 @@ class ServerConfig(Struct, frozen=True, rename="camel"):
 
     def offers(self, tool: str) -> bool:
         return tool not in self.disabled_tools and (self.enabled_tools is None or tool in self.enabled_tools)
+
+    def expanded(self, text: str | int, api: ExtensionAPI) -> str:
+        """`${NAME}`, `${env:NAME}` and `${NAME:-default}`, and the two folders that editors' files name so."""
+        env = {"workspaceFolder": str(api.cwd), "userHome": api.env.get("HOME", ""), **api.env}
+
+        def value(found: re.Match[str]) -> str:
+            name, default = found.groups()
+            if name.startswith("input:"):
+                raise ClewError(f"Its settings have {found[0]}, which only an editor asks for.", "Write ${VARIABLE}.")
+            if name not in env and default is None:
+                remedy = "Set it and start Clew anew."
+                raise ClewError(f"Its settings need the variable {name}, which is not set.", remedy)
+            return env.get(name) or default or ""
+
+        pattern = r"\$\{(?:env:)?(input:[^}]+|\w+)(?::-([^}]*))?\}"
+        return re.sub(pattern, value, text) if isinstance(text, str) else compact_json(text)
+
+
+class GivenServer(ServerConfig, frozen=True):
+    """One that an editor tells Clew to run. Its values are final."""
+
+    def expanded(self, text: str | int, api: ExtensionAPI) -> str:
+        return str(text)
 
 
 def read_servers(files: list[Path], table: Mapping[str, Any], report: Callable[[str], None]) -> dict[str, ServerConfig]:
@@ -69,18 +93,6 @@ def read_servers(files: list[Path], table: Mapping[str, Any], report: Callable[[
     if len(found) > MAX_SERVERS:
         report(f"Skipped the MCP servers after the first {MAX_SERVERS}. Disable some.")
     return dict(list(found.items())[:MAX_SERVERS])
-
-
-def expanded(text: str | int, env: Mapping[str, str]) -> str:
-    """`${NAME}`, `${env:NAME}` and `${NAME:-default}`."""
-
-    def value(found: re.Match[str]) -> str:
-        name, default = found.groups()
-        if name not in env and default is None:
-            raise ClewError(f"Its settings need the variable {name}, which is not set.", "Set it and start Clew anew.")
-        return env.get(name) or default or ""
-
-    return re.sub(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}", value, str(text))
 
 
 def _read(path: Path) -> dict[str, Any]:

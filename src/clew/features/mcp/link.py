@@ -5,21 +5,21 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from mcp import Client, MCPError, types
-from mcp.client import Transport
-from mcp.client.oauth import AuthorizationRequiredError, Challenge
+from mcp import Client, types
+from mcp.client.subscriptions import SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
+from clew.features.mcp.channel import Channel, root_of
 from clew.features.mcp.config import ServerConfig
-from clew.features.mcp.tools import Json, as_result
-from clew.schema.failures import ClewError, describe
+from clew.features.mcp.results import as_result
+from clew.features.mcp.tools import Json
+from clew.schema.failures import ClewError
 from clew.schema.tools import Invocation, ToolResult
-from clew.workspace.shell.program import Program
 
-MAX_TOOLS = 2000
-_CLOSE_SECONDS = 2
+MAX_LISTED = 2000
+_CLOSE_SECONDS, _LISTEN_AGAIN_SECONDS = 2, 5
 
 T = TypeVar("T")
 
@@ -28,19 +28,12 @@ for _logger in ("mcp", "client"):  # with no handler, Python would print the SDK
 
 
 class Link:
-    def __init__(
-        self,
-        name: str,
-        transport: Transport,
-        config: ServerConfig,
-        program: Program | None,
-        set_aside: Callable[[str, str], None],
-    ) -> None:
-        self.tools_changed = True
-        self.challenge: Challenge | None = None  # of the last call that wanted a login
-        self._name, self._config, self._program, self._set_aside = name, config, program, set_aside
-        self._client = Client(
-            transport,
+    def __init__(self, channel: Channel, config: ServerConfig, set_aside: Callable[[str, str], None]) -> None:
+        self.channel, self.tools_changed = channel, True
+        self._config, self._set_aside = config, set_aside
+        self.client = Client(
+            channel.transport(),
+            mode="legacy" if channel.older else "auto",
             client_info=types.Implementation(name="clew", version=version("clew-agent")),
             message_handler=self._hear,
             middleware=[self._sift],
@@ -51,8 +44,7 @@ class Link:
 
     @property
     def alive(self) -> bool:
-        ended = self._owner.done() or self._closing.is_set() or (self._program and not self._program.current)
-        return self._up.is_set() and not ended
+        return self._up.is_set() and self.channel.current and not (self._owner.done() or self._closing.is_set())
 
     async def connected(self) -> None:
         await self._within(self._up.wait(), "startupTimeoutMs", self._config.startup_timeout_ms)
@@ -60,18 +52,40 @@ class Link:
     async def list_tools(self) -> list[Json]:
         self.tools_changed = False
         try:
-            return await self._within(self._pages(), "startupTimeoutMs", self._config.startup_timeout_ms)
+            return await self.listed("tools") if self.client.server_capabilities.tools else []
         except BaseException:
             self.tools_changed = True
             raise
 
+    async def listed(self, kind: Literal["tools", "prompts", "resources", "resource_templates"]) -> list[Json]:
+        """Of resources, which may be countless, only the first pages."""
+
+        async def pages() -> list[Json]:
+            items: list[Json] = []
+            cursors: list[str | None] = [None]
+            while len(items) <= MAX_LISTED:
+                page = await getattr(self.client, f"list_{kind}")(cursor=cursors[-1])
+                new = [_json(item) for item in getattr(page, kind)]
+                # An empty cursor counts as one, yet some servers end their list with it, and then begin again.
+                items += new if cursors[-1] or new != items[: len(new)] else []
+                if page.next_cursor in cursors:
+                    break
+                cursors.append(page.next_cursor)
+            if kind == "tools" and len(items) > MAX_LISTED:
+                raise ClewError(f"It lists over {MAX_LISTED:,} tools.", "Set it up to offer fewer.")
+            return items
+
+        return await self._within(pages(), "startupTimeoutMs", self._config.startup_timeout_ms)
+
     async def call(self, tool: str, arguments: Json, call: Invocation) -> ToolResult:
         async def progress(progress: float, total: float | None, message: str | None) -> None:
-            call.report(ToolResult.of(message or f"{progress:g} of {total or '?'}"))
+            call.report(ToolResult.of(message or f"{progress:g} of {f'{total:g}' if total else '?'}"))
 
-        calling = self._client.call_tool(tool, arguments, progress_callback=progress)
-        result = await self._within(calling, "toolTimeoutMs", self._config.tool_timeout_ms)
-        return as_result(result.model_dump(mode="json", by_alias=True, exclude_none=True))
+        return as_result(await self.answer(self.client.call_tool(tool, arguments, progress_callback=progress)))
+
+    async def answer(self, request: Awaitable[types.Result]) -> Json:
+        """To a request of `client`'s."""
+        return _json(await self._within(request, "toolTimeoutMs", self._config.tool_timeout_ms))
 
     async def close(self) -> None:
         self._closing.set()
@@ -83,7 +97,7 @@ class Link:
     async def _own(self) -> Exception | None:
         """The SDK's task groups have to be entered and left by one task, and their failure must stay in it."""
         try:
-            async with self._client, asyncio.TaskGroup() as tasks:
+            async with self.client, asyncio.TaskGroup() as tasks:
                 listening = tasks.create_task(self._listen())
                 self._up.set()
                 await self._closing.wait()
@@ -96,11 +110,16 @@ class Link:
 
     async def _listen(self) -> None:
         """Since 2026 a server tells of changes only when asked. An older one refuses this, and tells `_hear`."""
-        if (tools := self._client.server_capabilities.tools) and tools.list_changed:
-            with suppress(Exception):
-                async with self._client.listen(tools_list_changed=True) as changes:
-                    async for _ in changes:
-                        self.tools_changed = True
+        with suppress(Exception):
+            missed = False
+            while (tools := self.client.server_capabilities.tools) and tools.list_changed:
+                with suppress(SubscriptionLost):  # as when a gateway ends an idle stream
+                    async with self.client.listen(tools_list_changed=True) as changes:
+                        self.tools_changed |= missed
+                        async for _ in changes:
+                            self.tools_changed = True
+                self.tools_changed = missed = True
+                await asyncio.sleep(_LISTEN_AGAIN_SECONDS)
 
     async def _hear(self, message: object) -> None:
         self.tools_changed |= isinstance(message, types.ToolListChangedNotification)
@@ -123,18 +142,6 @@ class Link:
         self._set_aside(str(tool.get("name")), "It is malformed, or its schema is not that of an object.")
         return False
 
-    async def _pages(self) -> list[Json]:
-        tools: list[Json] = []
-        cursor = None
-        while self._client.server_capabilities.tools:
-            page = await self._client.list_tools(cursor=cursor)
-            tools += [tool.model_dump(mode="json", by_alias=True, exclude_none=True) for tool in page.tools]
-            if len(tools) > MAX_TOOLS:
-                raise ClewError(f"It lists over {MAX_TOOLS:,} tools.", "Set it up to offer fewer.")
-            if not (cursor := page.next_cursor):
-                break
-        return tools
-
     async def _within(self, work: Awaitable[T], setting: str, milliseconds: float) -> T:
         task, seconds = asyncio.ensure_future(work), milliseconds / 1000
         try:
@@ -145,28 +152,16 @@ class Link:
             return task.result()
         if late and not self._owner.done():
             self._closing.set()  # it may be stuck for good
-            said = self._program.last_words if self._program else ""
-            raise ClewError(f"It gave no answer in {seconds:g} seconds.{said}", f"The user can raise its {setting}.")
-        error = _root((self._owner.result() if late else task.exception()) or EOFError())
+            cause = f"It gave no answer in {seconds:g} seconds.{self.channel.last_words}"
+            raise ClewError(cause, f"The user can raise its {setting}.")
+        error = root_of((self._owner.result() if late else task.exception()) or EOFError())
         if isinstance(error, ConnectionClosedError | SessionNotFoundError | EOFError):
             self._closing.set()
-            what = await self._program.epitaph() if self._program else "closed the connection."
-            raise ClewError(f"It {what}", "The next call tries it anew. Check first whether this one took effect.")
-        if isinstance(error, AuthorizationRequiredError):
-            self.challenge = error.challenge
-        raise explained(error, self._name)
+            remedy = "The next call tries it anew. Check first whether this one took effect."
+            code = "expired" if isinstance(error, SessionNotFoundError) else "closed"
+            raise ClewError(f"It {await self.channel.epitaph(error)}", remedy, code=code)
+        raise self.channel.explained(error)
 
 
-def explained(error: BaseException, name: str) -> ClewError:
-    match error := _root(error):
-        case ClewError():
-            return error
-        case AuthorizationRequiredError():
-            return ClewError("It wants a login.", f"The user can run /mcp {name} --login.")
-        case MCPError():
-            return ClewError(f"It answered: {error.message[:2000]}", "Check the arguments and the server's settings.")
-    return ClewError(f"{describe(error)[:1000].rstrip('.')}.", "Check its settings, and that it is running.")
-
-
-def _root(error: BaseException) -> BaseException:
-    return _root(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+def _json(model: Any) -> Json:
+    return dict(model.model_dump(mode="json", by_alias=True, exclude_none=True))

@@ -1,4 +1,4 @@
-"""A server's tools and results, in Clew's terms."""
+"""A server's tools, in Clew's terms."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -7,7 +7,6 @@ from typing import Any
 from clew.features.mcp.names import tool_name
 from clew.schema.arguments import json_problem
 from clew.schema.failures import ClewError
-from clew.schema.messages import Content, Image, Text
 from clew.schema.text import compact_json, shorten
 from clew.schema.tools import Access, Invocation, Tool, ToolResult
 
@@ -16,7 +15,7 @@ MAX_SCHEMA = 40_000  # characters
 _REFUSED_AT_TOP = ("anyOf", "oneOf", "allOf", "not", "enum")
 
 Json = dict[str, Any]
-Caller = Callable[[str, Json, Invocation], Awaitable[ToolResult]]
+Caller = Callable[[Json, Json, Invocation], Awaitable[ToolResult]]
 
 
 def as_tools(group: str, listed: list[Json], call: Caller, set_aside: Callable[[str, str], None]) -> list[Tool[Any]]:
@@ -36,33 +35,10 @@ def as_tools(group: str, listed: list[Json], call: Caller, set_aside: Callable[[
         if rules := {key: schema.pop(key) for key in _REFUSED_AT_TOP if key in schema}:
             description += f"\nThe arguments must also fit: {compact_json(rules)}"
         reads = (each.get("annotations") or {}).get("readOnlyHint")
-        run = partial(call, each["name"])
+        run = partial(call, each)
         tools[name] = Tool(name, description, dict, run, "read" if reads else "execute", foreign, parameters=schema)
     return list(tools.values())
 
 
-def as_result(result: Json) -> ToolResult:
-    blocks = [_block(block) for block in result.get("content", ())]
-    text = "\n".join(block.text for block in blocks if isinstance(block, Text))
-    if not text and "structuredContent" in result:
-        text = compact_json(result["structuredContent"])
-    content: list[Content] = [block for block in blocks if isinstance(block, Image)]
-    if text or not content:
-        content.insert(0, Text(text or "The tool gave no output."))
-    return ToolResult(content, is_error=bool(result.get("isError")))
-
-
 def foreign(arguments: Json) -> Access:
     return Access(foreign=True)
-
-
-def _block(block: Json) -> Content:
-    body = block.get("resource", block)
-    kind, data = body.get("mimeType") or "", body.get("data") or body.get("blob")
-    if "text" in body:
-        return Text(f"{body['uri']}:\n{body['text']}" if "uri" in body else body["text"])
-    if data and kind.startswith("image/"):
-        return Image(data, kind)
-    if data:
-        return Text(f"[{kind or 'Binary'} content is left out.]")
-    return Text(" ".join(filter(None, (body.get(key) for key in ("name", "uri", "description")))))

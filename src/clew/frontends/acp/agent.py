@@ -38,12 +38,17 @@ Servers = Sequence[McpServer] | None
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
-    """Editors show an error's message, so that is where the cause and the remedy go."""
+def _explained(session_id: str | None = None) -> Iterator[None]:
+    """Editors show an error's message, so that is where the cause and the remedy go.
+
+    `session_id` is of a session that is being looked for: to an editor, "not found" means that it is gone.
+    """
     try:
         yield
     except ClewError as error:
-        number = {"invalid": _INVALID_PARAMS, "not_found": _NOT_FOUND}.get(error.code, _INTERNAL)
+        if error.code == "not_found" and session_id is not None:
+            raise RequestError(_NOT_FOUND, str(error), {"code": error.code, "sessionId": session_id}) from None
+        number = _INVALID_PARAMS if error.code in ("invalid", "not_found") else _INTERNAL
         raise RequestError(number, str(error), {"code": error.code}) from None
 
 
@@ -132,16 +137,18 @@ class EditorAgent:
         await asyncio.gather(*(thread.close() for thread in self._threads.values()))
 
     def _thread(self, session_id: str) -> Thread:
-        if session_id not in self._threads:
-            raise ClewError(f"The session {session_id!r} is not open.", "Load it first.", code="not_found")
+        with _explained(session_id):
+            if session_id not in self._threads:
+                raise ClewError(f"The session {session_id!r} is not open.", "Load it first.", code="not_found")
         return self._threads[session_id]
 
     async def _reopen(self, session_id: str, folder: Path, servers: Servers) -> Thread:
         if thread := self._threads.get(session_id):
             return thread
-        path = find_session(self._home.sessions, session_id)
-        if path.stem.partition("_")[2] != session_id:  # which may have been a path, or part of an id
-            raise ClewError(f"No session has the id {session_id!r}.", "Give the whole id.", code="not_found")
+        with _explained(session_id):
+            path = find_session(self._home.sessions, session_id)
+            if path.stem.partition("_")[2] != session_id:  # which may have been a path, or part of an id
+                raise ClewError(f"No session has the id {session_id!r}.", "Give the whole id.", code="not_found")
         return await self._start(Journal.open(path), folder, servers)
 
     async def _start(self, journal: Journal, folder: Path, servers: Servers) -> Thread:

@@ -1,14 +1,13 @@
 """What the editor sends, in Clew's terms."""
 
 from collections.abc import Sequence
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from acp import schema
-from msgspec.structs import replace
 
 from clew.extension.api import Extension, ExtensionAPI
 from clew.features import mcp
+from clew.features.mcp.config import MAX_SERVERS, GivenServer
 from clew.schema.failures import ClewError
 from clew.schema.messages import Image
 
@@ -62,21 +61,23 @@ def editor_servers(servers: Sequence[McpServer] | None) -> dict[str, Extension]:
     """The MCP extension, with the editor's servers added to those of its settings."""
 
     def install(api: ExtensionAPI) -> None:
-        tables = dict(api.table.get("servers", {}))
+        given = {}
         for server in servers or ():
-            if table := _table(server):
-                tables[server.name] = table
+            if config := _config(server):
+                given[server.name] = config
             else:
                 api.tell_user(f"The editor's MCP server {server.name} is left out: it has no command or URL.")
-        mcp.install(replace(api, table=api.table | {"servers": tables}))
+        mcp.install(api, given)
 
+    if len(servers or ()) > MAX_SERVERS:
+        raise ClewError(f"The editor names over {MAX_SERVERS} MCP servers.", "Switch some off.")
     return {"mcp": install} if servers else {}
 
 
-def _table(server: McpServer) -> dict[str, Any] | None:
+def _config(server: McpServer) -> GivenServer | None:
     match server:
-        case schema.McpServerStdio():
-            return {"command": server.command, "args": server.args, "env": {v.name: v.value for v in server.env}}
-        case schema.HttpMcpServer() | schema.SseMcpServer():
-            return {"type": server.type, "url": server.url, "headers": {h.name: h.value for h in server.headers}}
+        case schema.McpServerStdio() if server.command:
+            return GivenServer(command=server.command, args=[*server.args], env={v.name: v.value for v in server.env})
+        case schema.HttpMcpServer() | schema.SseMcpServer() if server.url:
+            return GivenServer(type=server.type, url=server.url, headers={h.name: h.value for h in server.headers})
     return None
