@@ -65,12 +65,15 @@ class Store:
     def put(self, data: bytes, *, durable: bool = False) -> str:
         blob = b"blob %d\0%b" % (len(data), data)
         blob_id = sha1(blob, usedforsecurity=False).hexdigest()
-        if not durable and self.packed_size(blob_id):  # a crash can leave one empty
-            return blob_id
-        packed = isal_zlib.compress(blob, 1)  # zlib's format and size, in a quarter of its time
-        if durable or len(packed) > _BLOCK or not self._write_small(_name(blob_id), packed):
-            self.write(_name(blob_id), packed, durable=durable)
-        self.grow(len(packed))
+        name, small = _name(blob_id), len(blob) < _BLOCK // 2
+        # Trying to make a small one is cheaper than asking first, and it takes a block however well it is packed.
+        if small and not durable and self._write_small(name, isal_zlib.compress(blob, 0)):
+            self.grow(_BLOCK)
+        elif durable or not self.packed_size(blob_id):  # a crash can leave one empty
+            packed = isal_zlib.compress(blob, 1)  # zlib's format and size, in a quarter of its time
+            if durable or len(packed) > _BLOCK or not self._write_small(name, packed):
+                self.write(name, packed, durable=durable)
+            self.grow(len(packed))
         return blob_id
 
     def _write_small(self, name: str, data: bytes) -> bool:
