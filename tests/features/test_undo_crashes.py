@@ -11,6 +11,7 @@ from itertools import count
 
 import pytest
 
+from support.provider import Reply
 from support.running import notices, wait_until
 from support.undoing import bash, edit, git, lay, picture, refusal, repository, script, turn
 
@@ -124,6 +125,26 @@ def test_a_turn_killed_in_a_command_is_undone_without_the_users_later_work(machi
     assert picture(work) == before | {name: mine[name] for name in "de"}
     machine.run("redo")
     assert picture(work) == mine
+
+
+async def test_a_folder_past_the_limits_delays_no_reply_and_kills_leave_nothing(machine):
+    def decide(request):
+        stores.append(store.exists())
+        return Reply("done") if request.step else Reply(calls=[bash("echo new > top")])
+
+    machine.configure(extra="[extensions.undo]\nmax_files = 20")
+    lay(machine.work, {"top": "old"} | {f"many/{number}": str(number) for number in range(50)})
+    with open(machine.work / "huge", "wb") as file:
+        file.truncate(5 << 30)
+    store, stores, machine.provider.decide = machine.home / "snapshots", [], decide
+    for only in ("snapshots/objects", "snapshots/tmp", "snapshots/bases"):
+        assert dies(machine, 0, only, "-p", "go")
+    async with await machine.session() as session:
+        await session.prompt("go")
+        notes = (await session.commands.call("undo")).notes
+    assert not stores[0] and (machine.work / "top").read_text() == "old"
+    assert notes[:2] == ["Left out (too large): huge.", "Left out (too many files): many/."]
+    assert not [*store.glob("tmp/*"), *store.glob("bases/*")] and len([*store.glob("objects/*/*")]) == 2
 
 
 async def test_a_killed_export_leaves_nothing_once_clew_opens_again(machine):

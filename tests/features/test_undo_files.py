@@ -12,9 +12,10 @@ import pytest
 from clew.features.undo import recording
 from clew.workspace.snapshots import recorder
 from clew.workspace.snapshots.scan import Scan
+from clew.workspace.snapshots.store import Store
 from support.provider import Call, Reply
 from support.running import notices, until, wait_until
-from support.undoing import bash, discarded, edit, git, lay, picture, refusal, repository, turn, write
+from support.undoing import bash, discarded, edit, git, lay, picture, refusal, repository, script, turn, write
 
 LINES = "".join(f"line {number}\n" for number in range(20))
 
@@ -359,6 +360,18 @@ async def test_with_data_missing_no_file_changes_and_the_error_says_why(machine,
     await turn(machine, session, bash("rm a"))
     await undo(session)
     assert picture(machine.work) == after
+
+
+async def test_another_process_that_prunes_the_store_spares_what_this_session_needs(machine, session):
+    lay(machine.work, {"f": "old"})
+    await turn(machine, session, edit("f", "old", "new"))
+    with (store := Store(machine.home / "snapshots")).using():
+        garbage = store.put(os.urandom(200_000))
+    machine.configure(extra="[extensions.undo]\nmax_store_mb = 0.1")
+    script(machine, write("g", "g"))
+    assert machine.run("-p", "go").returncode == 0 and not store.packed_size(garbage)
+    await undo(session)
+    assert (machine.work / "f").read_text() == "old"
 
 
 async def test_a_store_that_cannot_be_written_is_reported_and_stops_no_tool(machine, session):

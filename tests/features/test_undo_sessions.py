@@ -9,6 +9,7 @@ import threading
 import pytest
 
 from clew.journal.journal import Journal
+from clew.schema.asker import Answer
 from support.provider import Call, Reply, steps
 from support.running import until
 from support.sessions import HEADER, session_file
@@ -134,21 +135,28 @@ async def test_todos_plan_mode_and_the_uncompacted_history_return_for_good(machi
     def todo(status):
         return Call("todo", {"todos": [{"title": title, "status": status} for title in ("one", "two")]})
 
+    async def approve(question):
+        return Answer("yes")
+
+    async def shown(session):
+        return [str(await session.commands.call(name)) for name in ("todo", "plan")]
+
     machine.configure(extra="[compaction]\nkeep_recent_tokens = 1")
-    async with await machine.session() as session:
-        await turn(machine, session, todo("pending"), prompt="the first prompt")
+    async with await machine.session(asker=approve) as session:
         await session.commands.call("plan", action="on")
-        before = [await session.commands.call(name) for name in ("todo", "plan")]
-        await turn(machine, session, todo("done"), prompt="the second prompt")
-        await session.commands.call("plan", action="off")
+        await turn(machine, session, todo("pending"), prompt="the first prompt")
+        before, history = await shown(session), machine.provider.requests[-1].turns
+        await turn(machine, session, todo("done"), Call("plan", {"plan": "the plan"}), prompt="the second prompt")
         machine.provider.decide = lambda request: Reply("a summary")
         await session.compact()
+        assert not set(await shown(session)) & set(before)
         await session.commands.call("undo")
+        assert await shown(session) == before
     async with await machine.session(resume=True) as session:
-        assert [await session.commands.call(name) for name in ("todo", "plan")] == before
-        await turn(machine, session)
-    sent = machine.provider.requests[-1].text
-    assert "the first prompt" in sent and "the second prompt" not in sent and "a summary" not in sent
+        assert await shown(session) == before
+        assert "Plan mode is on" in (await turn(machine, session, write("a", "a")))[0]
+    *same, reply, prompt = machine.provider.requests[-2].turns
+    assert (same, reply.text, prompt.text) == (history, "done", "go")
 
 
 def pi_entries(*kinds):
@@ -173,9 +181,11 @@ async def test_pi_turns_undo_the_conversation_alone_as_far_as_the_file_goes(mach
 
 async def test_a_fork_in_a_copy_leaves_the_original_folder_alone(machine, session, tmp_path):
     await three_turns(machine, session)
+    await turn(machine, session, write(tmp_path / "beside", "x"))
     original, machine.work = machine.work, shutil.copytree(machine.work, tmp_path / "copy")
     async with await machine.session(journal=session.journal.fork(None, machine.work)) as fork:
-        await fork.commands.call("undo")
+        result = await fork.commands.call("undo", count=2)
+    assert f"Left out (outside that folder): {tmp_path / 'beside'}." in result.notes
     assert (names(machine), len(picture(original))) == ("ab", 3)
 
 
@@ -200,6 +210,16 @@ async def test_a_turn_that_only_reads_leaves_no_trace(machine, session):
     await turn(machine, session, bash("ls"))
     assert not (machine.home / "snapshots").exists()
     assert not list(session.journal.entries("clew.undo"))
+
+
+async def test_line_separators_in_a_prompt_a_reply_and_a_result_are_whole_after_a_resume(machine):
+    odd = "a\u2028b\u2029c\x85d"
+    machine.provider.decide = steps(Reply(odd, [bash(f"printf %s '{odd}'")], chunk=2))
+    for resume in (False, True):
+        async with await machine.session(resume=resume) as session:
+            await session.prompt(odd)
+            assert not session.journal.problems
+    assert [each.text for each in machine.provider.requests[-1].turns[:3]] == [odd] * 3
 
 
 def test_the_command_line_undoes_and_redoes_the_folders_latest_session(machine):

@@ -267,6 +267,16 @@ def test_an_append_that_fails_half_way_is_reported_and_harms_no_neighbour(journa
     assert (said(journal), journal.problems) == (["one", "two", "three", "four", "five"], [])
 
 
+async def test_a_prompt_that_finds_the_disk_full_is_refused_and_the_session_goes_on(machine):
+    async with await machine.session() as session:
+        await session.prompt("one")
+        with pytest.raises(ClewError, match="Free some space"), disk_full_at(session.journal.path.stat().st_size + 30):
+            await session.prompt("lost")
+        await session.prompt("two")
+    with Journal.open(session.journal.path) as journal:
+        assert (said(journal)[-4:], journal.problems) == (["one", "done", "two", "done"], [])
+
+
 @pytest.mark.parametrize("name", ["", "a name"])
 def test_a_fork_is_told_from_its_original_in_a_list(journal, tmp_path, name):
     def titles():
