@@ -58,7 +58,7 @@ class Fleet:
             if name not in ("frontend", "model", "provider") and getattr(options, name, default) != default:
                 cause = f"With --temporal, --{name.replace('_', '-')} is each worker's to decide."
                 raise ClewError(cause, "Give it to `clew worker`.")
-        self._client = await connect(options.temporal)
+        self._client = await connect(options.temporal, logs=False)
         name = f"clew-lease-{digest([socket.gethostname(), os.fsencode(self._tickets)])}"  # the same in a later run
         lease = None if options.budget is None else name
         self._presence = Presence(self._client, options.queue, lease, max(options.worker_timeout, _LEAST_LEASE))

@@ -1,6 +1,7 @@
 """Takes tasks from Temporal and runs them on this machine, with this machine's keys and settings."""
 
 import asyncio
+import signal
 import time
 from argparse import Namespace
 from contextlib import suppress
@@ -36,6 +37,7 @@ from clew.schema.messages import NO_USAGE, Cost, Usage
 
 _KEPT_SECONDS = 7 * 24 * 3600
 _SWEEP_SECONDS = 3600
+_LEAVE_SECONDS = 20
 _EXPECTED = ApplicationErrorCategory.BENIGN  # the library logs no traceback for it
 
 
@@ -45,7 +47,7 @@ async def serve(options: Namespace, sessions: Sessions) -> None:
         await sessions.try_model(Task("", ""), priced=False)
     bench, jobs = Bench(sessions), options.jobs or JOBS
     worker = Worker(
-        await connect(options.temporal),
+        await connect(options.temporal, logs=True),
         task_queue=options.queue,
         workflows=[TaskWorkflow, Parcel],
         activities=[bench.run_task],
@@ -58,9 +60,14 @@ async def serve(options: Namespace, sessions: Sessions) -> None:
     )
     async with worker:
         console.tell(f"Taking up to {jobs} tasks at a time from the queue {options.queue!r}.")
-        while not bench.fault.done():
-            await bench.sweep()
-            await asyncio.wait([bench.fault], timeout=_SWEEP_SECONDS)
+        try:
+            while not bench.fault.done():
+                await bench.sweep()
+                await asyncio.wait([bench.fault], timeout=_SWEEP_SECONDS)
+        except asyncio.CancelledError:
+            # Taking leave of a server that is down never ends. A second signal ends the process.
+            asyncio.get_running_loop().call_later(_LEAVE_SECONDS, signal.raise_signal, signal.SIGTERM)
+            raise
     raise bench.fault.result()
 
 

@@ -11,7 +11,7 @@ from clew.app.tasks.task import Task
 RUN_TASK = "clew.run_task"
 ATTEMPTS = 10  # a task's own failure is a result, so each retry stands for a lost or stopped worker
 HEARTBEAT_SECONDS = 5  # at most, between two that reach the server
-PARCEL_BYTES = 500_000  # Temporal warns of a payload of 512 KiB, on standard output, and refuses one of 2 MiB
+PARCEL_BYTES = 500_000  # Temporal warns of a payload of 512 KiB, and refuses one of 2 MiB
 
 
 class Order(Struct, frozen=True):
