@@ -47,17 +47,18 @@ def can_ask() -> bool:
 
 async def ask(question: Question) -> Answer:
     choices = "\n".join(f"  {number}. {option.label}" for number, option in enumerate(question.options, 1))
-    tell(f"\n{question.title}\n{question.body}\n{choices}\nType a number. Anything else declines, with that reason.")
-    line = await _read_line()
+    tell(f"\n{question.title}\n{question.body}\n{choices}")
+    line = await _read_line("Type a number. Anything else declines, with that reason.")
     numbered = {str(number): option.id for number, option in enumerate(question.options, 1)}
     chosen = numbered.get(line) or {"y": "yes", "yes": "yes", "n": "no"}.get(line.lower())
     return Answer(chosen) if chosen else Answer("no", line)
 
 
-async def _read_line() -> str:
+async def _read_line(invitation: str) -> str:
     import termios
 
     termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed before the question is no answer to it
+    tell(invitation)
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(sys.stdin, ready.set)
     try:
