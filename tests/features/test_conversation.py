@@ -1,14 +1,18 @@
 import asyncio
 import threading
+from base64 import b64encode
 from pathlib import Path
 
 import pytest
 
+from clew.features.conversation.recent import recent_messages
 from clew.frontends.slash import parse_slash
 from clew.journal.journal import Journal
 from clew.schema.failures import ClewError
+from clew.schema.messages import Image
 from support.provider import Call, Reply, steps
-from support.running import until
+from support.running import notices, until
+from support.serving import png
 
 
 @pytest.fixture
@@ -59,6 +63,39 @@ async def test_a_fork_at_a_prompt_ends_just_before_it(session):
     with Journal.open(Path(forked.path)) as copy:
         assert (forked.prompt, len(list(copy.entries("user")))) == ("two", 1)
     assert len((await session.commands.call("sessions", search="ONE")).sessions) == 2
+
+
+async def test_compacting_never_aborts_a_turn_and_says_why_there_is_nothing_to_do(session, provider):
+    provider.decide = steps(Reply("Whole.", hold=(hold := threading.Event())))
+    running = asyncio.create_task(session.prompt("go"))
+    await until(lambda: provider.requests)
+    with pytest.raises(ClewError, match="busy"):
+        await session.commands.call("compact")
+    hold.set()
+    assert (await running).stop_reason == "stop"
+    with pytest.raises(ClewError, match=r"nothing to compact.*keep_recent_tokens"):
+        await session.commands.call("compact")
+
+
+async def test_a_smaller_model_that_is_blind_says_what_it_will_miss_and_then_works(machine, provider):
+    machine.configure(extra="[providers.test.models.small]\ncontext_window = 8000\nimages = false")
+    image = Image(b64encode(png()).decode(), "image/png")
+    async with await machine.session() as session:
+        await session.prompt("word " * 8000, [image])
+        assert not (await session.commands.call("model")).notes
+        size, sight = (await session.commands.call("model", name="small")).notes
+        assert "takes 8,000. The next prompt compacts" in size and "takes no images" in sight
+        provider.window = 8000
+        assert (await session.prompt("and this", [image])).text == "done"
+    assert [text.partition(".")[0] for text in notices(session, "conversation")] == ["test/small takes no images"]
+
+
+async def test_the_recent_messages_begin_with_a_prompt(session, provider):
+    provider.decide = steps(Reply(calls=[Call("ls", {})]))
+    for text in ("one", "two"):
+        await session.prompt(text)
+    found = [recent_messages(session.journal, most) for most in (8, 7, 2)]
+    assert [(len(messages), earlier) for messages, earlier in found] == [(8, False), (4, True), (2, True)]
 
 
 async def test_every_gauge_is_the_triggers_and_the_bill_adds_up(session, provider):

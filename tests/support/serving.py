@@ -2,8 +2,10 @@
 
 import json
 from contextlib import contextmanager
+from io import BytesIO
 
 import httpx
+from PIL import Image
 
 TOKEN = "a-token-for-tests"
 
@@ -63,6 +65,11 @@ def through(events, kind):
         if pair[1]["type"] == kind:
             return seen
     raise AssertionError(f"the stream ended before {kind}")
+
+
+def png():
+    Image.new("RGB", (4, 4)).save(data := BytesIO(), "PNG")
+    return data.getvalue()
 
 
 def refusal(response):

@@ -27,6 +27,10 @@ def parser_for(command: Command) -> argparse.ArgumentParser:
     return parser
 
 
+def usage_of(command: Command) -> str:
+    return " ".join(parser_for(command).format_usage().split()[1:])
+
+
 class Handled(Struct, frozen=True):
     command: str
     result: Any

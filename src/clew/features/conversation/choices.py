@@ -1,11 +1,15 @@
 """What the user can switch in mid-session."""
 
+from collections.abc import Iterator
+
 from msgspec import Struct
 from msgspec.structs import replace
 
+from clew.agent.session import AgentSession
+from clew.context.estimate import count_images
 from clew.extension.api import ExtensionAPI
 from clew.schema.commands import Arguments
-from clew.schema.entries import ModelChange, ThinkingLevelChange
+from clew.schema.entries import MessageEntry, ModelChange, ThinkingLevelChange
 from clew.schema.events import ThinkingLevelChanged
 from clew.schema.models import Model, ThinkingLevel
 from clew.workspace.permissions import Mode
@@ -28,9 +32,11 @@ class Choice(Struct, frozen=True, omit_defaults=True):
     model: str
     thinking: ThinkingLevel
     saved: bool = False  # as the default
+    notes: list[str] = []  # what the model means for the history so far
 
     def __str__(self) -> str:
-        return f"{self.model}, thinking {self.thinking}" + ". New sessions start with this model." * self.saved
+        line = f"{self.model}, thinking {self.thinking}" + ". New sessions start with this model." * self.saved
+        return "\n".join([line, *self.notes])
 
 
 class Available(Struct, frozen=True):
@@ -65,7 +71,13 @@ def install(api: ExtensionAPI) -> None:
             from clew.features.conversation.default_model import save
 
             save(api.home / "config.toml", session.model.name)
-        return replace(choice(), saved=arguments.default)
+        return replace(choice(), saved=arguments.default, notes=list(_consequences(session)))
+
+    async def mind_images(prompt: MessageEntry) -> None:
+        if count_images(prompt.message) and not (session.model.images or api.hooks.route):
+            api.tell_user(f"{session.model.name} takes no images. They stay in the session, for a model that does.")
+
+    api.hooks.after_prompt.append(mind_images)
 
     @api.command("models")
     async def models(arguments: Arguments) -> Available:
@@ -88,3 +100,11 @@ def install(api: ExtensionAPI) -> None:
         api.permissions.mode = arguments.mode or api.permissions.mode
         sandbox = await api.shell.backend() if api.permissions.sandbox_policy() else None
         return Granted(api.permissions.mode, sandbox, [str(rule) for rule in api.permissions.rules])
+
+
+def _consequences(session: AgentSession) -> Iterator[str]:
+    if (gauge := session.gauge).tokens > gauge.window:
+        way = "The next prompt compacts it first." if session.compactor.settings.enabled else "Compact it first."
+        yield f"The history has {gauge.tokens:,} tokens, and this model takes {gauge.window:,}. {way}"
+    if not session.model.images and any(map(count_images, session.history.projection.messages)):
+        yield "It takes no images, so it will not see those in the history."

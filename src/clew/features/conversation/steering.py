@@ -3,12 +3,13 @@
 import asyncio
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from clew.extension.api import ExtensionAPI
 from clew.schema.commands import Arguments
 from clew.schema.entries import MessageEntry
 from clew.schema.events import BashUpdate
-from clew.schema.messages import BashExecution
+from clew.schema.messages import BashExecution, Image, blocks_of
 from clew.schema.record import now_ms
 from clew.workspace.shell.job import Job
 
@@ -30,9 +31,10 @@ class BashArguments(Arguments, frozen=True):
     private: bool = False  # the model is not shown it
 
 
-class Queued(Struct, frozen=True):
+class Queued(Struct, frozen=True, omit_defaults=True):
     steering: list[str]
     follow_up: list[str]
+    images: list[Image] = []  # of those that are taken back
 
     def __str__(self) -> str:
         lines = [*(f"steer: {text}" for text in self.steering), *(f"next: {text}" for text in self.follow_up)]
@@ -78,11 +80,13 @@ def install(api: ExtensionAPI) -> None:
     @api.command("queue")
     async def queue(arguments: QueueArguments) -> Queued:
         """Show the queued messages, or take them back."""
-        waiting = queued()
-        if arguments.clear:
-            queues.steering.waiting, queues.follow_ups.waiting = [], []
-            await session.listeners.emit(queues.update())
-        return waiting
+        if not arguments.clear:
+            return queued()
+        taken, messages = queued(), queues.steering.waiting + queues.follow_ups.waiting
+        queues.steering.waiting, queues.follow_ups.waiting = [], []
+        await session.listeners.emit(queues.update())
+        blocks = (block for message in messages for block in blocks_of(message.content))
+        return replace(taken, images=[block for block in blocks if isinstance(block, Image)])
 
     @api.command("abort")
     async def abort(arguments: AbortArguments) -> Stopped:

@@ -10,6 +10,7 @@ from clew.context.repairs import Repairs
 from clew.extension.api import ExtensionAPI
 from clew.schema.commands import Arguments
 from clew.schema.events import CompactionResult
+from clew.schema.failures import ClewError
 from clew.schema.messages import (
     AssistantMessage,
     BranchSummary,
@@ -72,7 +73,15 @@ def install(api: ExtensionAPI) -> None:
     @api.command("compact")
     async def compact(arguments: CompactArguments) -> CompactionResult:
         """Replace the older history by a summary, which follows any instructions given."""
-        return await session.compact(arguments.instructions)
+        if session.busy:  # else the turn would be aborted, perhaps only to find nothing to compact
+            raise ClewError("The session is busy.", "Wait for it, or interrupt it, and then compact.", code="busy")
+        try:
+            return await session.compact(arguments.instructions)
+        except ClewError as error:
+            if error.code != "nothing_to_compact":
+                raise
+            why = "The newest messages always stay as they are; the setting keep_recent_tokens says how much of them."
+            raise ClewError(error.cause, error.remedy or why, code=error.code) from None
 
     @api.command("repairs")
     async def repairs(arguments: RepairArguments) -> Repaired:
