@@ -1,6 +1,7 @@
 """The real program in a pseudo-terminal."""
 
 import json
+import shlex
 import shutil
 import signal
 import subprocess
@@ -199,19 +200,59 @@ def test_sessions_are_found_by_search_and_shown_again(machine, provider):
     assert len(machine.journals) == 4
 
 
+def test_a_compaction_by_hand_can_be_interrupted_read_and_undone(machine, provider):
+    machine.configure(extra="[compaction]\nkeep_recent_tokens = 1")
+    hold = threading.Event()
+    provider.decide = lambda r: Reply("done") if r.tools else Reply("The gist.", hold=hold)
+    machine.run("-p", "one", "two")
+    with Terminal(machine, "-c", "/compact") as terminal:
+        terminal.see("Compacting")
+        terminal.send("meanwhile")
+        terminal.see("steer: meanwhile")
+        terminal.type(ESC)
+        terminal.see("! Interrupted.", "│ meanwhile")
+        hold.set()
+        terminal.type(ctrl("c"))
+        terminal.send("/compact keep names")
+        terminal.see("≡ Compacted the history from")
+        assert "keep names" in provider.requests[-1].prompt and "The gist." not in terminal.text
+        terminal.type(ctrl("o"))
+        terminal.see("│ The gist.")
+        assert terminal.text.count("Compacted") == 2
+    with Terminal(machine, "-c", "/undo") as terminal:
+        terminal.see("❯ two\n\ndone\n\n≡ Compacted the history from", "Undid 1 turn")
+
+
+def test_a_session_from_elsewhere_is_resumed_by_its_path_and_a_fork_keeps_the_chosen_model(machine):
+    machine.configure(extra="[providers.test.models.other]\ncontext_window = 16000")
+    machine.run("-p", "from elsewhere")
+    machine.journals[0].rename(path := machine.user_home / "it's.jsonl")
+    with Terminal(machine, "/resume ~/it's.jsonl", size=(200, 24)) as terminal:
+        terminal.see("❯ from elsewhere", "Resumed.")
+        terminal.type(ctrl("d"))
+        terminal.ended()
+    assert shlex.split(terminal.text.rpartition("To continue:")[2]) == ["clew", "--session", str(path)]
+    with Terminal(machine, "--model", "test/m", "--session", path, "/model test/other", "/fork") as terminal:
+        terminal.see("This is now a copy.")
+        assert "test/other" in terminal.live
+        terminal.type(ctrl("d"))
+        terminal.ended()
+    assert terminal.text.endswith(f"--session {machine.journals[0].stem[-12:]}")
+
+
 def test_the_cursor_rests_on_the_caret_after_chinese_while_a_reply_streams(machine, provider):
-    lines = "for n in $(seq 8); do echo 第$n行; sleep 0.05; done"
-    provider.decide = steps(Reply("", [Call("bash", {"command": lines})]), Reply("中文的回答。\n" * 600 + "完"))
+    hold, calls = threading.Event(), [Call("bash", {"command": "echo 第一行"})]
+    provider.decide = steps(Reply("正在回答", calls, hold=hold), Reply("中文的回答。\n" * 600 + "完"))
     with Terminal(machine, "go") as terminal:
-        terminal.see("○ bash")
+        terminal.see("正在回答")
         terminal.type("你好")
         terminal.see_live("你好")
-        frames = 0
-        while "\n完" not in terminal.text:
-            frames += terminal.read()
-            assert terminal.rows[terminal.screen.cursor.y] == "│ 你好"
-            assert terminal.screen.cursor.x == len("│ ") + 4
-        assert frames > 3
+        hold.set()
+        terminal.see("\n完")
+        terminal.idle()
+    screens = [(screen.row(screen.cursor.y), screen.cursor.x) for screen in terminal.frames()]
+    since = screens[[row for row, _ in screens].index("│ 你好") :]
+    assert len(since) > 3 and set(since) == {("│ 你好", len("│ ") + 4)}
 
 
 @pytest.mark.parametrize("brackets", [True, False])
@@ -240,11 +281,13 @@ def test_a_large_paste_is_one_draft_that_waits_for_enter(machine, provider, brac
 def test_finished_lines_are_written_once_whatever_the_size(machine, provider):
     hold = threading.Event()
     provider.decide = steps(
-        Reply("", [Call("bash", {"command": "sleep 0.2"}), Call("ls", {})]),
+        Reply("", [Call("bash", {"command": "until [ -e end ]; do sleep 0.01; done"}), Call("ls", {})]),
         Reply("".join(f"line {n}.\n" for n in range(300)) + "still going", hold=hold),
     )
     with Terminal(machine, "go", size=(80, 10)) as terminal:
-        terminal.see("still going")
+        terminal.see("○ bash until")
+        (machine.work / "end").touch()
+        terminal.see("● bash until", "still going")
         for step in range(20):
             terminal.resize(40 + step * 7 % 50, 10 + step % 3)
             terminal.type(chr(ord("a") + step))
@@ -253,7 +296,7 @@ def test_finished_lines_are_written_once_whatever_the_size(machine, provider):
         terminal.idle()
         lines = terminal.text.split("\n")
     assert [line for line in lines if line.startswith("line")] == [f"line {n}." for n in range(300)]
-    assert [terminal.text.count(once) for once in ("still going", "bash sleep", "╭─")] == [1, 1, 1]
+    assert [terminal.text.count(once) for once in ("still going", "bash until", "╭─")] == [1, 1, 1]
     assert b"\x1b[3J" not in terminal.raw and b"\x1b[2J" not in terminal.raw
 
 

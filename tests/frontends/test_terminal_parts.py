@@ -1,10 +1,13 @@
 """The terminal's parts that do no I/O: the reducer, the key decoder and the layout."""
 
 import asyncio
+import re
 
+import pyte
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from wcwidth import wcswidth
 
 from clew.frontends.terminal import calls
 from clew.frontends.terminal.cells import clean, clip, width_of, wrap
@@ -12,12 +15,14 @@ from clew.frontends.terminal.dialogs import Asking
 from clew.frontends.terminal.editor import Editor
 from clew.frontends.terminal.keys import Decoder, Key
 from clew.frontends.terminal.markdown import Markdown
-from clew.frontends.terminal.transcript import Call, Note, Prose, Said, Thought, Transcript
+from clew.frontends.terminal.transcript import Call, Compacted, Note, Prose, Said, Thought, Transcript
+from clew.frontends.terminal.window import Window
 from clew.schema import events
 from clew.schema.asker import Answer, Option, Question
 from clew.schema.messages import NO_USAGE
 from clew.schema.stream import TextDelta, ThinkingDelta
 from clew.schema.tools import ToolResult
+from support.screen import Emulator
 from support.sessions import assistant, call, result, user
 
 AWKWARD = st.lists(st.sampled_from(["a", "word", " ", "中", "👨‍👩‍👧", "e\u0301", "\t", "\x1b[2J", "\ud800"])).map(
@@ -65,7 +70,7 @@ def test_nested_calls_stay_with_their_parent():
 def test_repairs_and_compactions_each_get_a_line():
     outcome = events.CompactionResult("s", "e", 9000, 100, None)
     transcript = reduced(events.Notice("media", "Left out."), events.CompactionEnd("threshold", False, False, outcome))
-    assert list(transcript.finished) == [Note("Left out.", "warn"), Note(str(outcome), "warn")]
+    assert list(transcript.finished) == [Note("Left out.", "warn"), Compacted(str(outcome), "s")]
 
 
 def test_a_replay_leaves_no_call_running():
@@ -83,6 +88,34 @@ def test_input_can_be_split_anywhere(size):
     keys = [key for start in range(0, len(data), size) for key in decoder.feed(data[start : start + size])]
     assert [key.name for key in keys] == ["你", "up", "background", "m-b", "paste", "enter"]
     assert (keys[2].data, keys[4].data) == ("light", "a\n\x1b[Ab")
+
+
+@pytest.mark.parametrize("size", range(1, 8))
+@pytest.mark.parametrize(
+    "noise",
+    [
+        *(b"\x1b[M" + report for report in (b" !!", b"#\xc3\xa9", b"`\xe4\xa0", b" 1\xc3", b" \x00\x7f")),
+        *(b"\x1b[<0;12;5M", b"\x1b[32;12;5M", b"\x1b[I", b"\x1b[2$"),
+    ],
+)
+def test_a_mouse_report_or_an_unknown_key_types_nothing_and_swallows_nothing(noise, size):
+    data, decoder = b"a" + noise + "é".encode() + noise * 2 + b"b", Decoder()
+    keys = [key for start in range(0, len(data), size) for key in decoder.feed(data[start : start + size])]
+    assert [key.name for key in keys if len(key.name) == 1] == ["a", "é", "b"]
+    assert len(keys) == 3 or noise.endswith(b"$")  # which is a key that the editor knows
+
+
+def test_what_looks_like_a_mouse_report_stays_in_a_paste():
+    assert Decoder().feed("\x1b[200~\x1b[M中文\x1b[201~\x1b[[A".encode()) == [
+        Key("paste", "\x1b[M中文"),
+        Key("f1", "\x1b[[A"),
+    ]
+
+
+def test_an_edit_that_pi_recorded_shows_its_diff():
+    details = {"diff": "-1 old\n+1 new", "patch": "--- a\n+++ a\n@@ -1 +1 @@\n-old\n+new\n"}
+    rows = calls.finished(Call("1", "edit", {"path": "a"}, "Replaced.", details), 40, expanded=False)
+    assert plain(rows) == ["● edit a  +1 -1", "    1 - old", "    1 + new"]
 
 
 @settings(max_examples=60)
@@ -112,6 +145,43 @@ async def test_markdown_looks_the_same_however_it_arrives():
 async def test_a_string_of_several_lines_is_highlighted_as_one():
     rows = await laid_out('```python\nx = """\nif a\n"""\nif b: pass\n```', piece=1)
     assert ("string", "if a") in rows[1] and ("keyword", "if") in rows[3]
+
+
+class Glass:
+    """A terminal that keeps what is written to it."""
+
+    raw, size, written = True, (80, 10), ""
+
+    def write(self, text):
+        self.written += text
+
+
+async def test_a_call_that_ends_while_a_long_text_streams_rewrites_no_finished_line():
+    window = Window(glass := Glass())
+    window.transcript.apply(events.ToolStart("1", "bash", {"command": "early"}))
+    for n in range(300):
+        window.transcript.apply(events.MessageUpdate(NO_USAGE, TextDelta(0, f"line {n}.\n")))
+        if n == 200:
+            window.transcript.apply(events.ToolEnd("1", "bash", ToolResult.of(""), False))
+        await window.flush()
+    pyte.Stream(screen := Emulator(*glass.size)).feed(glass.written)
+    rows = [*screen.scrollback, *map(screen.row, range(10))]
+    assert [row for row in rows if row.startswith("line")] == [f"line {n}." for n in range(300)]
+    assert [row for row in rows if "early" in row] == ["● bash early"]
+    assert "○" in glass.written and "\x1b[3J" not in glass.written
+
+
+async def test_no_frame_has_a_row_wider_than_the_terminal():
+    window, text = Window(glass := Glass()), "中文 👨‍👩‍👧\tend " * 4
+    window.composer.editor.set(text)
+    for width in [*range(80, 0, -1), *range(2, 81)]:
+        glass.size, glass.written = (width, 24), ""
+        window.transcript.apply(events.MessageUpdate(NO_USAGE, TextDelta(0, f"{text}\n{text}")))
+        window.clear_live()  # which does not wait for the size to settle
+        await window.flush()
+        rows = re.sub(r"\x1b\[[?\d;]*\w", "", glass.written).replace("\n", "\r").split("\r")
+        assert 0 < max(map(wcswidth, rows)) <= width
+    assert window.composer.editor.text == text
 
 
 def test_a_changed_line_cannot_pass_for_a_diffs_title():

@@ -79,6 +79,13 @@ class Terminal:
         """From the top of the editor's frame."""
         return self.text.rpartition("╭─")[2]
 
+    def frames(self):
+        """The screen after each frame so far."""
+        stream = pyte.ByteStream(screen := Emulator(self.screen.columns, self.screen.lines))
+        for frame in self.raw.split(b"\x1b[?2026l")[:-1]:
+            stream.feed(frame)
+            yield screen
+
     def read(self, seconds=0.02):
         """Returns whether anything came. It stops only between frames."""
         came = False

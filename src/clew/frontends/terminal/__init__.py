@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import signal
 import sys
 from argparse import Namespace
@@ -16,6 +17,10 @@ _ASK_BACKGROUND = "\x1b]11;?\x1b\\"
 
 
 async def run(options: Namespace) -> int:
+    if os.environ.get("TERM") == "dumb":
+        from clew.frontends.terminal import plain
+
+        return await plain.run(options)
     keyboard, loop, signals = Keyboard(), asyncio.get_running_loop(), list[int]()
     window = keyboard.window
 

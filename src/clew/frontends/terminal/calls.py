@@ -42,8 +42,8 @@ def finished(call: Call, width: int, *, expanded: bool, seen: str = "") -> Itera
         yield from (_nested(each, width) for each in call.nested)
         command = str(call.arguments.get("command") or call.arguments.get("code") or "")
         if "\n" in command or len(command) > width - 20:
-            yield from _output(command.split("\n"), width, "code")
-        yield from diff(patch, width, titles=False) if patch else _output(lines, width, "dim")
+            yield from quoted(command.split("\n"), width, "code")
+        yield from diff(patch, width, titles=False) if patch else quoted(lines, width, "dim")
     elif patch and not (seen and seen.endswith(patch.rstrip("\n").partition("@@\n")[2] + "\n")):
         limit, rows = _NEW_FILE_LINES if call.name == "write" else _DIFF_LINES, patch.rstrip("\n").split("\n")
         shown = len(rows) if len(rows) < limit + 4 else limit
@@ -53,7 +53,7 @@ def finished(call: Call, width: int, *, expanded: bool, seen: str = "") -> Itera
         shown = len(lines) if len(lines) <= _OUTPUT_LINES + 1 else _OUTPUT_LINES
         yield from _more(len(lines) - shown, "earlier")
         if call.failed:
-            yield from _output([line[: 3 * width] for line in lines[-shown:]], width, "")
+            yield from quoted([line[: 3 * width] for line in lines[-shown:]], width, "")
         else:
             yield from ([*_GUTTER, ("dim", line)] for line in lines[-shown:])
 
@@ -67,6 +67,10 @@ def running(call: Call, width: int, room: int) -> Iterator[Row]:
 def tail(output: str, room: int) -> list[Row]:
     lines = output.rstrip().rsplit("\n", room)[-room:] if output.strip() else []
     return [[*_GUTTER, ("dim", line)] for line in lines]
+
+
+def quoted(lines: Iterable[str], width: int, style: str) -> Iterator[Row]:
+    return (row for line in lines for row in wrap([(style, line)], width, _GUTTER, _GUTTER))
 
 
 def diff(patch: str, width: int, *, titles: bool = True) -> Iterator[Row]:
@@ -109,16 +113,13 @@ def _nested(call: Call, width: int) -> Row:
 
 
 def _patch(call: Call) -> str:
-    if isinstance(call.details, dict) and str(call.details.get("diff")).startswith("--- "):
-        return str(call.details["diff"])
+    for key in ("diff", "patch") if isinstance(call.details, dict) else ():  # the second is Pi's
+        if (patch := str(call.details.get(key))).startswith("--- "):
+            return patch
     if call.name == "write" and (content := call.arguments.get("content")) and call.output.startswith("Wrote"):
         lines = str(content).removesuffix("\n").split("\n")
         return "\n+".join([f"@@ -0,0 +1,{len(lines)} @@", *lines])
     return ""
-
-
-def _output(lines: Iterable[str], width: int, style: str) -> Iterator[Row]:
-    return (row for line in lines for row in wrap([(style, line)], width, _GUTTER, _GUTTER))
 
 
 def _more(count: int, which: str) -> list[Row]:

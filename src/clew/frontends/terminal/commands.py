@@ -38,6 +38,7 @@ class TerminalCommands:
             self._own.add(name)(getattr(self, f"_{name}"))
         self._guided: dict[str, Callable[..., Awaitable[Any]]] = {
             "bash": self._bash,
+            "compact": self._compact,
             "model": self._model,
             "thinking": self._thinking,
             "permissions": self._permissions,
@@ -53,7 +54,7 @@ class TerminalCommands:
     async def run(self, line: str) -> str | None:
         """Shows the result, or returns the prompt that the command stands for."""
         if line.startswith("!"):
-            result = await self._shell(line)
+            result = await self._bash(**outside.shell_arguments(line))
         elif isinstance(outcome := await interpret(line, self.table().values(), self._call), str):
             return outcome
         else:
@@ -73,11 +74,8 @@ class TerminalCommands:
         finally:
             self._window.transcript.shell_output = ""
 
-    async def _shell(self, line: str) -> Any:
-        private = line.startswith("!!")
-        if not (command := line[1 + private :].strip()):
-            raise ClewError("There is no command after the !.", "Write it as in !git status.")
-        return await self._bash(command=command, private=private)
+    async def _compact(self, **arguments: Any) -> None:
+        await self._view.call("compact", **arguments)  # its last event shows the outcome
 
     async def _choose(self, name: str, field: str, picker: Picker) -> Any:
         value = await self._window.open(picker)
@@ -91,7 +89,7 @@ class TerminalCommands:
             price = f"  ${model.prices.input:g} in, ${model.prices.output:g} out" * bool(model.prices.output)
             items.append(Item(model.name, model.name, f"{tokens(model.context_window):>5}{price}"))
         choice = await self._choose("model", "name", Picker("Model", items, self._host.session.model.name))
-        return choice and f"{choice}. /model --default keeps this model for new sessions."
+        return choice and f"{choice}\n/model --default keeps this model for new sessions."
 
     async def _thinking(self, **arguments: Any) -> Any:
         if arguments:
@@ -117,7 +115,9 @@ class TerminalCommands:
         await self._view.switch(self._host.new, "A new session. /resume returns to the last.")
 
     async def _resume(self, arguments: SearchArguments) -> None:
-        """Continue an earlier session of this folder, or with --all of any."""
+        """Continue an earlier session of this folder, with --all of any, or the one in a .jsonl file, Pi's too."""
+        if arguments.search.endswith(".jsonl"):
+            return await self._view.switch(lambda: self._host.resume(arguments.search), "Resumed.")
         found = await self._view.call("sessions", search=arguments.search, all=arguments.all, limit=2000)
         here = self._host.session.journal.header.id
         items = [
@@ -129,6 +129,7 @@ class TerminalCommands:
             raise ClewError("There is no other session to continue.", "/resume --all looks in every folder.")
         if path := await self._window.open(Picker("Continue a session", items)):
             await self._view.switch(lambda: self._host.resume(path), "Resumed.")
+        return None
 
     async def _copy(self, arguments: Arguments) -> str:
         """Copy the last reply to the clipboard."""

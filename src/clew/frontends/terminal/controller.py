@@ -58,9 +58,7 @@ async def serve(keyboard: Keyboard, options: Namespace) -> str:
         for host in hosts:
             await host.session.close()
         await window.flush()
-    journal = hosts[0].session.journal if hosts else None
-    saved = journal and journal.path and journal.path.exists()
-    return f"\nTo continue: clew --session {journal.header.id[-12:]}\n" if journal and saved else ""
+    return f"{words}\n" if hosts and (words := outside.farewell(hosts[0].session.journal)) else ""
 
 
 async def _first_session(options: Namespace, window: Window, home: Home) -> AgentSession:
@@ -115,7 +113,8 @@ class Controller:
             try:
                 await work
             except Exception as error:  # an extension's command may fail in any way, and the session goes on
-                self._window.show(Note(describe(error), "bad"))
+                chosen = isinstance(error, ClewError) and error.code == "aborted"
+                self._window.show(Note(describe(error), "warn" if chosen else "bad"))
 
         self._tasks.add(task := asyncio.create_task(reporting()))
         task.add_done_callback(self._tasks.discard)

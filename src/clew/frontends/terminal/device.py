@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 
 from clew.frontends.terminal.keys import Decoder, Key
 
-_ENTER = "\x1b[?2004h"  # pastes come in brackets
+# Pastes come in brackets. Mouse reports, which a program that died may have left on, would disable the selection.
+_ENTER = "\x1b[?2004h\x1b[?9l\x1b[?1000l\x1b[?1002l\x1b[?1003l"
 _LEAVE = "\x1b[?2004l\x1b[?7h\x1b[?25h\x1b[m"
 
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from clew.frontends.terminal.device import Device
 from clew.frontends.terminal.keys import Key
-from clew.frontends.terminal.transcript import Call, Thought
+from clew.frontends.terminal.transcript import Call, Compacted, Thought
 from clew.frontends.terminal.window import Window
 
 KEYS = [
@@ -18,7 +18,7 @@ KEYS = [
     ("↑ ↓", "Earlier prompts. With messages queued, ↑ takes them back to edit."),
     ("Ctrl+R", "Search earlier prompts."),
     ("Ctrl+G", "Edit the draft in $VISUAL or $EDITOR."),
-    ("Ctrl+O", "Show or fold the output of tools."),
+    ("Ctrl+O", "Show or fold the output of tools, and summaries."),
     ("Ctrl+T", "Show or fold thinking."),
     ("Shift+Tab", "Switch plan mode."),
     ("Ctrl+C", "Clear the draft, or interrupt. Twice when idle, quit."),
@@ -91,10 +91,10 @@ class Keyboard:
                 self.requests.put_nowait(Request("unqueue"))
             case "c-o":
                 window.scribe.expanded = not window.scribe.expanded
-                self._unfold(Call, window.scribe.expanded, "Tool output")
+                self._unfold((Call, Compacted), window.scribe.expanded, "Tool output")
             case "c-t":
                 window.scribe.thoughts = not window.scribe.thoughts
-                self._unfold(Thought, window.scribe.thoughts, "Thinking")
+                self._unfold((Thought,), window.scribe.thoughts, "Thinking")
             case "c-l":
                 window.clear_live()
                 window.device.write("\x1b[H\x1b[2J")
@@ -107,10 +107,10 @@ class Keyboard:
         if self.window.composer.editor.text.strip():
             self.requests.put_nowait(Request(action, self.window.composer.take()))
 
-    def _unfold(self, kind: type, shown: bool, what: str) -> None:
+    def _unfold(self, kinds: tuple[type, ...], shown: bool, what: str) -> None:
         """The scrollback cannot change, so what this turn folded is written again below."""
         transcript = self.window.transcript
         if shown:
-            transcript.finished += (block for block in transcript.turn if isinstance(block, kind))
+            transcript.finished += (block for block in transcript.turn if isinstance(block, kinds))
         self.window.hint = f"{what} is {'shown' if shown else 'folded'}"
         self.window.changed()

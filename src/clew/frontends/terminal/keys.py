@@ -16,16 +16,21 @@ class Key(NamedTuple):
 
 _OPEN, _CLOSE = "\x1b[200~", "\x1b[201~"
 _STRING = r"(?:\]\d|P[\d>!]|_G)[^\x07\x1b]*"  # a terminal's answer, perhaps to the program that ran before
-_TOKEN = re.compile(rf"\x1b{_STRING}(?:\x07|\x1b\\)|\x1b?\x1b(?:\[[0-?]*[ -/]*[@-~]|O.)|\x1b[^\x1b]|.", re.S)
-_UNFINISHED = re.compile(rf"\x1b(?:\[[0-?]*[ -/]*|[OP\]_]|{_STRING}\x1b?)?\Z")
+_ODD = r"\[\[.|\[\d\$"  # keys of the Linux console and of rxvt, which break the standard's form
+_TOKEN = re.compile(rf"\x1b{_STRING}(?:\x07|\x1b\\)|\x1b?\x1b(?:{_ODD}|\[[0-?]*[ -/]*[@-~]|O.)|\x1b[^\x1b]|.", re.S)
+_UNFINISHED = re.compile(rf"\x1b(?!\[\d\$)(?:\[M.?.?|\[\[|\[[0-?]*[ -/]*|[OP\]_]|{_STRING}\x1b?)?\Z")
+_MOUSE = re.compile(r"\x1b\[M...")  # X10's report: three bytes that are no UTF-8, and may look like it
 _BACKGROUND = re.compile(r"\x1b\]11;rgba?:([0-9a-f]{2})\w*/([0-9a-f]{2})\w*/([0-9a-f]{2})", re.I)
 _COMMANDS = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f]")
 _NAMES = {"\r": "enter", "\x1bOM": "enter", "\t": "tab", "\x1b[13;2u": "m-enter", "\x1b[27;2;13~": "m-enter"}
-_TOO_MUCH_TO_TYPE = 1000
+_TOO_MUCH_TO_TYPE = 1000  # bytes
 
 
 class Decoder:
-    """While `patience` is set, input is held back: call `flush` if no more comes within that many seconds."""
+    """While `patience` is set, input is held back: call `flush` if no more comes within that many seconds.
+
+    Until it is told apart, input is held as one character to a byte.
+    """
 
     def __init__(self) -> None:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
@@ -41,7 +46,7 @@ class Decoder:
         return 0.03 if self._burst or self._tail == "\x1b" else 0.5 if self._tail else None
 
     def feed(self, data: bytes) -> list[Key]:
-        text, self._tail = self._tail + self._utf8.decode(data), ""
+        text, self._tail = self._tail + data.decode("latin-1"), ""
         if self._escaped and text.startswith(_OPEN[1:3]):  # a slow link parted a paste from its first byte
             text = f"\x1b{text}"
         self._escaped = False
@@ -54,7 +59,7 @@ class Decoder:
         tail, pasted = self._tail, self._burst or self._paste
         self._tail, self._burst, self._paste = "", [], None
         if pasted:
-            return [_pasted([*pasted, tail])]
+            return [self._pasted([*pasted, tail])]
         self._escaped = tail == "\x1b"
         return [Key("escape")] * self._escaped
 
@@ -71,18 +76,19 @@ class Decoder:
                     self._paste = []
                 elif unfinished := _UNFINISHED.search(typed):
                     typed, self._tail = typed[: unfinished.start()], unfinished[0]
+                typed = self._utf8.decode(_MOUSE.sub("", typed).encode("latin-1"))
                 yield from filter(None, map(_key, _TOKEN.findall(typed)))
             elif _CLOSE in text:
                 last, _, text = text.partition(_CLOSE)
-                yield _pasted([*self._paste, last])
+                yield self._pasted([*self._paste, last])
                 self._paste = None
             else:
                 self._paste.append(text[: -len(_CLOSE)])
                 self._tail, text = text[-len(_CLOSE) :], ""
 
-
-def _pasted(parts: list[str]) -> Key:
-    return Key("paste", "".join(parts).replace("\r\n", "\n").replace("\r", "\n"))
+    def _pasted(self, parts: list[str]) -> Key:
+        text = self._utf8.decode("".join(parts).encode("latin-1"))
+        return Key("paste", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def _key(token: str) -> Key | None:

@@ -61,9 +61,13 @@ class Moves:
 
     async def fork(self, **arguments: Any) -> None:
         forked = await self._view.call("fork", **arguments)
-        host = self._view.host
-        news = "This is now a copy. /resume has the original."
-        await self._view.switch(lambda: host.resume(forked.path), news, last=_REMINDER)
+        host, original = self._view.host, self._view.host.session
+
+        async def enter() -> None:
+            await host.resume(forked.path)
+            host.session.model, host.session.thinking = original.model, original.thinking
+
+        await self._view.switch(enter, "This is now a copy. /resume has the original.", last=_REMINDER)
         self._window.composer.offer(forked.prompt or "")
 
     async def _moved(self, **arguments: Any) -> bool:

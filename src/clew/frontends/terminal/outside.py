@@ -1,18 +1,21 @@
-"""What lies outside the terminal: the user's editor, the clipboard, git, and images on disk."""
+"""What lies outside the terminal: the user's editor, the clipboard, the shell, git, and images on disk."""
 
 import asyncio
 import os
 import re
+import shlex
 import subprocess
 from binascii import b2a_base64
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from clew.app.home import Home
 from clew.frontends.attachments import attach
+from clew.journal.journal import Journal
 from clew.schema.failures import ClewError
 from clew.schema.messages import Image
-from clew.schema.text import well_formed
+from clew.schema.text import printable, well_formed
 from clew.workspace.sandbox.programs import own_environment
 from clew.workspace.search import repository_of
 
@@ -53,6 +56,23 @@ async def copy(text: str, write: Callable[[str], None]) -> bool:
             )
             return True
     return False
+
+
+def shell_arguments(line: str) -> dict[str, str | bool]:
+    """Those of the command `bash`, from `!command` or `!!command`."""
+    private = line.startswith("!!")
+    if not (command := line[1 + private :].strip()):
+        raise ClewError("There is no command after the !.", "Write it as in !git status.")
+    return {"command": command, "private": private}
+
+
+def farewell(journal: Journal) -> str:
+    """An id finds only the sessions in Clew's own folder, where one of Pi's is not."""
+    if not (journal.path and journal.path.exists()):
+        return ""
+    listed = journal.path.parent.parent == Home.of_user(os.environ).sessions.resolve()
+    name = journal.header.id[-12:] if listed else printable(well_formed(shlex.quote(str(journal.path))))
+    return f"\nTo continue: clew --session {name}"
 
 
 async def git_branch(cwd: Path) -> str:

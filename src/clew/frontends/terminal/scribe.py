@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, assert_never
 
 from clew.frontends.terminal import calls
 from clew.frontends.terminal.cells import Row, paragraphs, wrap
-from clew.frontends.terminal.transcript import Block, Call, Note, Prose, Result, Said, Thought
+from clew.frontends.terminal.transcript import Block, Call, Compacted, Note, Prose, Result, Said, Thought
 from clew.schema.asker import Question
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Scribe:
         self._last = kind
         return [[], *rows]
 
-    def _rows(self, block: Said | Thought | Call | Note | Result | Question, width: int) -> Iterator[Row]:
+    def _rows(self, block: Said | Thought | Call | Compacted | Note | Result | Question, width: int) -> Iterator[Row]:
         match block:
             case Said():
                 yield from _said(block, width)
@@ -67,6 +67,11 @@ class Scribe:
                 yield [("dim", "∴ "), ("dim italic", " ".join(text[:1000].replace("**", "").split()))]
             case Call():
                 yield from calls.finished(block, width, expanded=self.expanded, seen=self._agreed)
+            case Compacted(news, summary) if self.expanded:
+                yield from wrap([("", news)], width, [("accent", "≡ ")])
+                yield from calls.quoted(summary.split("\n"), width, "dim")
+            case Compacted(news):
+                yield from wrap([("", news), ("dim", " Ctrl+O shows the summary.")], width, [("accent", "≡ ")])
             case Note(text, "changes"):
                 yield from wrap(list(_changes(text)), width, [("accent", "± ")])
             case Note(text, tone):

@@ -42,6 +42,11 @@ class Call(Struct):
     nested: list["Call"] = []
 
 
+class Compacted(Struct, frozen=True):
+    news: str
+    summary: str
+
+
 class Note(Struct, frozen=True):
     text: str
     tone: Literal["plain", "quiet", "warn", "bad", "changes"] = "plain"
@@ -53,13 +58,13 @@ class Result(Struct, frozen=True):
     value: Any
 
 
-Block = Said | Prose | Thought | Call | Note | Result | Question
+Block = Said | Prose | Thought | Call | Compacted | Note | Result | Question
 
 
 class Transcript:
     def __init__(self) -> None:
         self.finished: deque[Block] = deque()  # for the window to take
-        self.turn: list[Thought | Call] = []  # what may have been folded since the last prompt
+        self.turn: list[Thought | Call | Compacted] = []  # what may have been folded since the last prompt
         self.activity = ""  # empty while the session is idle
         self.thinking: list[str] = []
         self.running: list[Call] = []
@@ -102,7 +107,10 @@ class Transcript:
                 self.activity = "Compacting"
             case events.CompactionEnd():
                 self.activity = "" if event.reason == "manual" else "Working"
-                if event.reason != "manual":  # else the command answers
+                if event.result:
+                    self.turn *= event.reason != "manual"  # so that unfolding shows the summary alone
+                    self.add(Compacted(str(event.result), event.result.summary))
+                elif event.reason != "manual":  # else the command answers
                     self.add(Note(progress_line(event) or "", "warn"))
             case events.RetryStart():
                 self.activity = "Waiting to retry"
@@ -122,7 +130,7 @@ class Transcript:
 
     def add(self, block: Block) -> None:
         self.finished.append(block)
-        if isinstance(block, Thought | Call):
+        if isinstance(block, Thought | Call | Compacted):
             self.turn.append(block)
 
     def _stream(self, event: stream.BlockEvent) -> None:
@@ -162,7 +170,7 @@ class Transcript:
             case messages.CustomMessage(display=True):
                 self.add(Note(text_of(message.content), "quiet"))
             case messages.CompactionSummary():
-                self.add(Note(f"The history was compacted here, from {message.tokens_before:,} tokens.", "quiet"))
+                self.add(Compacted(f"Compacted the history from {message.tokens_before:,} tokens.", message.summary))
             case messages.BranchSummary(summary):
                 self.add(Note(f"From another branch: {summary}", "quiet"))
 
@@ -199,5 +207,7 @@ def _events_of(history: Iterable[messages.Message]) -> Iterator[events.Event]:
             yield events.ToolEnd("!", "bash", ToolResult.of(message.output), bool(message.exit_code))
         else:
             yield events.MessageEnd(message)
-        if isinstance(message, messages.AssistantMessage) and not message.failed:
+        if isinstance(message, messages.AssistantMessage) and message.stop_reason == "aborted":
+            yield events.AgentSettled(aborted=True)
+        elif isinstance(message, messages.AssistantMessage) and not message.failed:
             yield from (events.ToolStart(call.id, call.name, call.arguments) for call in message.calls)

@@ -3,18 +3,17 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from clew.app.host import Host
-from clew.context.projection import message_of
+from clew.features.conversation.recent import recent_messages
 from clew.frontends.terminal import outside
 from clew.frontends.terminal.transcript import Note
 from clew.frontends.terminal.window import Window
 from clew.schema.events import CompactionEnd, Event, MessageEnd, QueueUpdate, ToolEnd
 from clew.schema.failures import ClewError
-from clew.schema.messages import AssistantMessage, UserMessage, sum_usage
+from clew.schema.messages import AssistantMessage, sum_usage
 
 _REPLAYED = 60  # messages
 
@@ -41,9 +40,8 @@ class SessionView:
     async def arrive(self, last: int = _REPLAYED) -> None:
         """At another session, or another place in this one."""
         journal, transcript = self.host.session.journal, self.window.transcript
-        recent = list(islice(filter(None, map(message_of, journal.walk())), last + 1))[::-1]
-        if len(recent) > last:
-            recent = recent[next((n for n, each in enumerate(recent) if isinstance(each, UserMessage)), 0) :]
+        recent, earlier = recent_messages(journal, last)
+        if earlier:
             self.window.show(Note("Earlier messages are not shown. /export saves them all.", "quiet"))
         transcript.queue, transcript.turn = QueueUpdate([], []), []
         transcript.replay(recent)

@@ -151,7 +151,7 @@ class Window:
                 yield
         except TimeoutError:
             if scope.expired():
-                raise ClewError("Interrupted.") from None
+                raise ClewError("Interrupted.", code="aborted") from None
             raise
         finally:
             del self.tasks[scope]
