@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support.provider import Call, Reply, steps
-from support.serving import TOKEN, serving
+from support.serving import TOKEN, png, serving
 
 CHROMIUM = shutil.which("chromium")
 FLAGS = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
@@ -74,8 +74,11 @@ def test_a_reply_streams_survives_a_reload_and_can_be_steered_and_stopped(page, 
     send(page, "And more")
     page.get_by_role("button", name="Take back").click()
     expect(page.get_by_label("Prompt")).to_have_value("And more")
+    send(page, "Or this")
+    expect(page.locator("#queue")).to_contain_text("Or this")
     page.get_by_role("button", name="Stop").click()
-    expect(page.locator(".assistant")).to_have_text(["So farAborted."])
+    expect(page.get_by_label("Prompt")).to_have_value("Or this")
+    expect(page.locator(".assistant")).to_have_text(["So farInterrupted."])
     expect(page.locator(".user")).to_have_text(["Begin"])
 
 
@@ -161,6 +164,73 @@ def test_the_tree_shows_branches_and_moves_between_them(page):
         page.get_by_role("button", name="Go there").click()
         expect(page.locator(".user")).to_have_text(shown)
         expect(page.locator("#tree button.current")).to_have_text(shown)
+
+
+def test_images_are_pasted_dropped_or_picked_and_never_lost(page, machine):
+    bring = """([kind, type, bytes]) => {
+        const data = new DataTransfer(), options = { bubbles: true, cancelable: true };
+        data.items.add(new File([new Uint8Array(bytes)], "shot", { type }));
+        document.getElementById("text").dispatchEvent(kind === "paste"
+            ? new ClipboardEvent(kind, { ...options, clipboardData: data })
+            : new DragEvent(kind, { ...options, dataTransfer: data }));
+    }"""
+    attached = page.get_by_label("Remove this image")
+    for kind, media in [("paste", "image/png"), ("drop", "application/pdf"), ("drop", "image/png")]:
+        page.evaluate(bring, [kind, media, list(png())])
+    expect(page.locator("#toast")).to_contain_text("shot is not an image")
+    page.locator("#files").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": b"damaged"})
+    expect(attached).to_have_count(3)
+    send(page, "Look")
+    expect(page.locator("#toast")).to_contain_text("Image 3 is not PNG")
+    expect(page.get_by_label("Prompt")).to_have_value("Look")
+    attached.last.click()
+    send(page, "/cost")
+    expect(page.locator(".command")).to_contain_text("tokens in")
+
+    machine.provider.decide = steps(Reply("I see", hold=threading.Event()))
+    expect(attached).to_have_count(2)
+    send(page, "Look")
+    expect(page.locator(".draft")).to_have_text("I see")
+    expect(page.locator(".user img")).to_have_count(2)
+    assert machine.provider.requests[0].turns[0].images == 2
+    page.evaluate(bring, ["paste", "image/png", list(png())])
+    send(page, "")
+    page.get_by_role("button", name="Take back").click()
+    expect(attached).to_have_count(1)
+
+
+def test_the_model_is_switched_the_history_compacted_and_a_fork_entered(page, machine):
+    machine.configure(
+        extra="[providers.test.models.small]\ncontext_window = 9000\n[compaction]\nkeep_recent_tokens = 1"
+    )
+    hold = threading.Event()
+    machine.provider.decide = lambda r: Reply("word " * 4000) if r.tools else Reply("The gist.", hold=hold)
+    for text in ("one", "two"):
+        turn(page, text)
+    page.get_by_label("Model").select_option("test/small")
+    expect(page.locator(".command")).to_contain_text("this model takes 9,000. The next prompt compacts it first.")
+    page.get_by_label("Permissions").select_option("ask")
+
+    page.get_by_role("button", name="Compact").click()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#chat > .note")).to_have_text(
+        ["The compaction was interrupted, and the history is as it was."]
+    )
+    expect(page.locator("#stop")).to_be_hidden()
+    hold.set()
+    page.get_by_role("button", name="Compact").click()
+    expect(page.locator("#chat .fold")).to_contain_text("The gist.")
+    expect(page.locator("#chat .fold")).to_be_in_viewport()
+    expect(page.locator("#stop")).to_be_hidden()
+    expect(page.locator(".user")).to_have_text(["one", "two"])
+    expect(page.locator("#toast")).to_be_hidden(timeout=1)
+
+    original = page.url
+    send(page, "/fork")
+    expect(page).not_to_have_url(original)
+    expect(page.locator("#sessions a")).to_have_count(2)
+    expect(page.get_by_label("Permissions")).to_have_value("ask")
+    assert machine.provider.requests[-1].model == "small"
 
 
 def test_the_page_catches_up_after_a_restart(page, server, machine):

@@ -1,6 +1,7 @@
 import json
 import socket
 import threading
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -9,7 +10,7 @@ import pytest
 from clew.frontends.server.wire import MAX_BODY
 from support.provider import Call, Refusal, Reply, steps
 from support.running import wait_until
-from support.serving import TOKEN, refusal, serving, through
+from support.serving import TOKEN, png, refusal, serving, through
 
 WRITE = Reply(calls=[Call("write", {"path": "a.txt", "content": "new\n"})])
 
@@ -121,10 +122,38 @@ def test_every_command_of_the_table_has_a_route_that_is_documented(server):
         assert "unknown field `?`" in session.post(name, **{"?": 1}).json()["error"]["message"]
 
     session.say("hi")
-    assert session.post("slash", line="/name It's mine").json() == {"text": f"{session.id} It's mine"}
+    named = {"text": f"{session.id} It's mine", "command": "name", "result": {"id": session.id, "name": "It's mine"}}
+    assert session.post("slash", line="/name It's mine").json() == named
     assert server.session(session.post("fork").json()["id"]).prompts == ["hi"]
     assert refusal(session.post("no_such_command")) == (404, "not_found")
     assert refusal(server.http.delete(session.path)) == (405, "method_not_allowed")
+
+
+def test_a_prompt_takes_images_and_refuses_what_is_none(server, machine):
+    session, image = server.session(), {"data": b64encode(png()).decode(), "mimeType": "image/png"}
+    for data in ("not base64 é", b64encode(b"<svg/>").decode()):
+        answer = session.post("prompt", text="look", images=[image, image | {"data": data}])
+        assert refusal(answer) == (422, "invalid") and "Image 2 is not PNG" in answer.text
+    assert session.post("prompt", text="", images=[image, image], wait=True).json() == {"text": "done"}
+    assert [turn.images for turn in machine.provider.requests[0].turns] == [2]
+
+
+def test_a_line_typed_during_a_compaction_is_sent_after_it_and_the_history_keeps_all(server, machine):
+    machine.configure(extra="[compaction]\nkeep_recent_tokens = 1")
+    session, hold, provider = server.session(), threading.Event(), machine.provider
+    provider.decide = lambda r: Reply("done") if r.tools else Reply("The gist.", hold=hold)
+    session.say("one")
+    with ThreadPoolExecutor() as pool, session.events() as events:
+        compacting = pool.submit(session.post, "compact")
+        through(events, "compaction_start")
+        session.post("slash", line="two", images=[{"data": b64encode(png()).decode(), "mimeType": "image/png"}])
+        hold.set()
+        through(events, "agent_settled")
+    assert compacting.result().status_code == 200 and session.prompts == ["two"]
+    assert provider.requests[-1].turns[-1].images == 1
+    history = session.get("history")
+    assert " ".join(each["role"] for each in history["messages"]) == "user assistant compactionSummary user assistant"
+    assert not history["earlier"] and session.post("queue").json() == {"steering": [], "follow_up": []}
 
 
 def test_a_command_that_stands_for_a_prompt_sends_it(server, machine):

@@ -8,7 +8,6 @@ import pytest
 from clew.frontends.server.events import KEPT_BYTES, KEPT_EVENTS, MAX_BYTES, EventLog
 from clew.schema.events import Notice
 from support.provider import Call, Reply, steps
-from support.running import wait_until
 from support.serving import TOKEN, serving, through
 
 LONG = "".join(f"{number} " for number in range(12_000))
@@ -21,19 +20,33 @@ def server(machine):
 
 
 def text_in(pairs):
-    return "".join(event.get("assistantMessageEvent", {}).get("delta", "") for _, event in pairs)
+    updates = (event.get("assistantMessageEvent", {}) for _, event in pairs)
+    return "".join(update["delta"] for update in updates if update.get("type") == "text_delta")
 
 
 def test_a_client_that_drops_gets_the_rest_once_and_in_order(server, machine):
-    machine.provider.decide = steps(Reply(LONG[:400], chunk=2, pace=0.003))
+    gone, back = threading.Event(), threading.Event()
+    calls = [Call("ls", {"limit": limit}) for limit in range(1, 25)]  # each makes four events or more
+    replies = (
+        Reply(LONG[:100], calls[:10]),
+        Reply(LONG[100:200], calls[10:], hold=gone),
+        Reply(LONG[200:400], hold=back),
+    )
+    machine.provider.decide = steps(*replies)
     session = server.session()
     with session.events() as events:
         session.post("prompt", text="go")
-        first = list(islice(events, 40))
-    wait_until(lambda: not session.get()["busy"])
-    with session.events(after=first[-1][0]) as events:
-        seen = first + through(events, "agent_settled")
+        seen = list(islice(events, 40))
+    gone.set()
+    with session.events(after=0) as others:
+        assert len(list(islice(others, 90))) == 90
+    with session.events(after=seen[-1][0]) as events:
+        seen += islice(events, 50)
+        assert session.get()["busy"]
+        back.set()
+        seen += through(events, "agent_settled")
 
+    assert not seen[-1][1]["aborted"] and len(machine.provider.requests) == 3
     assert [number - seen[0][0] for number, _ in seen] == list(range(len(seen)))
     assert text_in(seen) == LONG[:400]
     with session.events(after=0) as events:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from clew.extension.api import ExtensionAPI
@@ -11,8 +12,8 @@ from clew.frontends.slash import Handled, interpret
 from clew.schema.commands import SendPrompt
 from clew.schema.entries import MessageEntry
 from clew.schema.events import Notice
-from clew.schema.failures import describe
-from clew.schema.messages import AssistantMessage
+from clew.schema.failures import ClewError, describe
+from clew.schema.messages import AssistantMessage, Image, blocks_of, text_of
 from clew.schema.record import Record
 
 
@@ -29,6 +30,7 @@ class Live:
         self.requests = 0  # in progress
         self.used = time.monotonic()
         self._turns: set[asyncio.Task[AssistantMessage]] = set()
+        self._sending_late: asyncio.Task[None] | None = None
         self._awaited = False  # a request waits for the turn to end
         self.session.subscribe(self.events.publish)
 
@@ -46,10 +48,12 @@ class Live:
     def _may_wait(self) -> bool:
         return bool(self.events.readers) and not self._awaited
 
-    async def send(self, text: str, *, wait: bool = False) -> asyncio.Task[AssistantMessage]:
+    async def send(
+        self, text: str, images: Sequence[Image] = (), *, wait: bool = False
+    ) -> asyncio.Task[AssistantMessage]:
         """Returns the turn once its prompt is on disk. The turn goes on whatever becomes of the caller."""
         accepted = asyncio.Future[None]()
-        self._turns.add(turn := asyncio.create_task(self._turn(text, wait, accepted)))
+        self._turns.add(turn := asyncio.create_task(self._turn(text, images, wait, accepted)))
         turn.add_done_callback(self._forget)
         either: list[asyncio.Future[Any]] = [accepted, turn]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -57,7 +61,9 @@ class Live:
             turn.result()
         return turn
 
-    async def _turn(self, text: str, wait: bool, accepted: asyncio.Future[None]) -> AssistantMessage:
+    async def _turn(
+        self, text: str, images: Sequence[Image], wait: bool, accepted: asyncio.Future[None]
+    ) -> AssistantMessage:
         async def on_disk(prompt: MessageEntry) -> None:
             if not accepted.done():
                 self._awaited = wait
@@ -68,7 +74,7 @@ class Live:
         hooks = self.session.hooks.after_prompt
         hooks.append(on_disk)  # a busy session refuses below before anything else can run
         try:
-            return await self.session.prompt(text)
+            return await self.session.prompt(text, images)
         except Exception as error:
             if accepted.done():
                 self.events.publish(Notice("error", describe(error)))
@@ -89,12 +95,32 @@ class Live:
             await self.send(result.text)
         return result
 
-    async def take(self, line: str) -> str:
-        """A typed line. Returns a command's result in words, or else nothing."""
+    async def take(self, line: str, images: Sequence[Image]) -> Handled | None:
+        """A typed line: a command, or a prompt, which steers the turn if there is one."""
         if isinstance(text := await interpret(line, self.session.commands, self._run), Handled):
-            return str(text.result)
-        await (self.session.steer(text) if self.session.busy else self.send(text))
-        return ""
+            return text
+        if self.session.busy:
+            await self.session.steer(text, images)
+            self._sending_late = self._sending_late or asyncio.create_task(self._send_late())
+        else:
+            await self.send(text, images)
+        return None
+
+    async def _send_late(self) -> None:
+        """What was typed during a compaction has no turn to steer, so it starts one, unless the user interrupted."""
+        session, queue = self.session, self.session.queues.steering
+        while session.busy:
+            await session.wait_idle()
+        self._sending_late = None
+        if queue.waiting and session.stays_open and not session.signal.fired:
+            first = queue.waiting.pop(0)
+            images = [block for block in blocks_of(first.content) if isinstance(block, Image)]
+            try:
+                await self.send(text_of(first.content), images)
+            except ClewError as error:
+                queue.waiting.insert(0, first)
+                self.events.publish(Notice("error", str(error)))
+            await session.listeners.emit(session.queues.update())
 
     async def _run(self, name: str, /, **arguments: Any) -> Any:
         before = self._state()

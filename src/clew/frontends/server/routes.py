@@ -16,20 +16,21 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 
 from clew.agent.structured import fault_of
+from clew.features.conversation.recent import recent_messages
 from clew.features.conversation.status import Status
 from clew.frontends.server import shapes
 from clew.frontends.server.live import Live
 from clew.frontends.server.openapi import SESSION, Operation, document
 from clew.frontends.server.sessions import Sessions
 from clew.frontends.server.wire import answer, checked, read_body, refusal
-from clew.frontends.slash import parser_for
+from clew.frontends.slash import usage_of
 from clew.journal.directory import list_sessions
 from clew.schema.asker import Answer
 from clew.schema.failures import ClewError
 from clew.schema.messages import SystemMessage
 
 PAGE = Path(__file__).with_name("page")
-LISTED = 500
+LISTED, REPLAYED = 500, 1000  # sessions, and messages
 _FAULTS = {"length": "cut_off", "error": "model_failed"}
 
 # Gets the request, with its session in `state.live`, and the checked body. Returns its answer, or a whole Response.
@@ -135,7 +136,18 @@ async def get_messages(request: Request, body: None) -> object:
     """List the messages in the context. The answer's Last-Event-ID header says where the events go on from."""
     live = _live(request)
     messages = [each for each in live.session.history.projection.messages if not isinstance(each, SystemMessage)]
-    return answer(shapes.Messages(list(messages)), headers={"last-event-id": str(live.events.resume_point)})
+    return _resumable(live, shapes.Messages(list(messages)))
+
+
+@_route("GET", f"{SESSION}/history", {200: shapes.History})
+async def get_history(request: Request, body: None) -> object:
+    """List the branch's newest 1,000 messages as they happened, summarised ones too. It has Last-Event-ID as well."""
+    live = _live(request)
+    return _resumable(live, shapes.History(*recent_messages(live.session.journal, REPLAYED)))
+
+
+def _resumable(live: Live, messages: shapes.Messages) -> Response:
+    return answer(messages, headers={"last-event-id": str(live.events.resume_point)})
 
 
 class _EventStream(Response):
@@ -159,7 +171,7 @@ async def get_events(request: Request, body: None) -> object:
 @_route("POST", f"{SESSION}/prompt", {200: shapes.Said, 202: shapes.Empty}, shapes.NewPrompt)
 async def prompt(request: Request, body: shapes.NewPrompt) -> object:
     """Send a prompt. 202 means that it is on disk; with `wait`, the answer comes when the turn ends."""
-    turn = await _live(request).send(body.text, wait=body.wait)
+    turn = await _live(request).send(body.text, body.images, wait=body.wait)
     if not body.wait:
         return answer(shapes.Empty(), 202)
     reply = await asyncio.shield(turn)
@@ -184,18 +196,15 @@ async def answer_question(request: Request, body: Answer) -> object:
 @_route("GET", f"{SESSION}/commands", {200: shapes.CommandList})
 async def get_commands(request: Request, body: None) -> object:
     """List this session's commands."""
-    return shapes.CommandList(
-        [
-            shapes.Described(each.name, each.summary, " ".join(parser_for(each).format_usage().split()[1:]))
-            for each in _live(request).session.commands
-        ]
-    )
+    commands = _live(request).session.commands
+    return shapes.CommandList([shapes.Described(each.name, each.summary, usage_of(each)) for each in commands])
 
 
 @_route("POST", f"{SESSION}/slash", {200: shapes.Shown}, shapes.Line)
 async def slash(request: Request, body: shapes.Line) -> object:
     """Run a typed line such as `/undo 2`, and get the result in words. A prompt is sent, or steers the turn."""
-    return shapes.Shown(await _live(request).take(body.line))
+    handled = await _live(request).take(body.line, body.images)
+    return shapes.Shown(str(handled.result), handled.command, handled.result) if handled else shapes.Shown("")
 
 
 @_route("POST", f"{SESSION}/close", {200: shapes.Empty})

@@ -1,6 +1,7 @@
 """The bodies and answers of the routes that are not commands."""
 
-from typing import Annotated
+from binascii import a2b_base64
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -10,7 +11,8 @@ from clew.frontends.server.questions import Asked, Settled
 from clew.journal.directory import Listing
 from clew.schema.commands import Arguments
 from clew.schema.events import Event
-from clew.schema.messages import Message
+from clew.schema.messages import Image, Message
+from clew.workspace.image_types import image_type
 
 ServerEvent = Event | Asked | Settled | Changed | Resync
 
@@ -41,7 +43,24 @@ class Messages(Struct, frozen=True):
     messages: list[Message]
 
 
-class NewPrompt(Arguments, frozen=True):
+class History(Messages, frozen=True):
+    earlier: bool  # whether the branch has more before these
+
+
+class _WithImages(Arguments, frozen=True, kw_only=True):
+    images: Annotated[list[Image], Meta(max_length=100)] = []
+
+    def __post_init__(self) -> None:
+        for number, image in enumerate(self.images, 1):
+            try:
+                kind = image_type(a2b_base64(image.data))
+            except ValueError:
+                kind = None
+            if not kind:
+                raise ValueError(f"Image {number} is not PNG, JPEG, GIF, WebP, BMP, TIFF, ICO or AVIF in base64")
+
+
+class NewPrompt(_WithImages, frozen=True):
     text: str
     wait: bool = False
 
@@ -54,12 +73,14 @@ class Waiting(Struct, frozen=True):
     questions: list[Asked]
 
 
-class Line(Arguments, frozen=True):
+class Line(_WithImages, frozen=True):
     line: str
 
 
-class Shown(Struct, frozen=True):
+class Shown(Struct, frozen=True, omit_defaults=True):
     text: str  # empty where the line was a prompt or stood for one
+    command: str | None = None
+    result: Any = None
 
 
 class Described(Struct, frozen=True):

@@ -15,7 +15,7 @@ from clew.schema.text import parse_json, shorten
 
 T = TypeVar("T")
 
-MAX_BODY = 16 << 20  # bytes
+MAX_BODY = 64 << 20  # bytes, with room for several photos
 
 _CODES = {
     401: ("unauthorized",),
@@ -68,7 +68,7 @@ async def read_body(request: Request) -> Any:
             data += chunk
     except (ValueError, ClientDisconnect) as error:
         raise ClewError(f"The body is not JSON: {error}.", "Send one JSON object in UTF-8.") from None
-    remedy = "Save the text to a file, and name that in the prompt."
+    remedy = "Send fewer or smaller images, or save the text to a file and name that in the prompt."
     raise ClewError(f"The body is over {MAX_BODY >> 20} MB.", remedy, code="too_large")
 
 

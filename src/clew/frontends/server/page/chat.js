@@ -1,11 +1,10 @@
 // The conversation: saved messages, the reply in progress, and notes between them.
 
-import { $, diff, fill, h } from "./dom.js";
+import { $, diff, fill, h, picture } from "./dom.js";
 import { markdown } from "./markdown.js";
 
 const blocksOf = (content) => (typeof content === "string" ? [{ type: "text", text: content }] : content);
 const textOf = (content) => blocksOf(content).flatMap((block) => block.text ?? []).join("\n");
-const picture = (block) => h("img", { src: `data:${block.mimeType};base64,${block.data}`, alt: "An image" });
 const pictures = (content) => blocksOf(content).filter((block) => block.type === "image").map(picture);
 const folded = (title, ...body) => h("details.fold", h("summary", title), h("div.prose", body));
 
@@ -18,25 +17,32 @@ export class Chat {
   #shown = new Map(); // elements by key, in order
   #calls = new Map(); // the latest card for each call's id
   #draft = null;
+  #compacting = h("div.note", "Compacting the history.");
+  #earlier = h("div.note", "Earlier messages are not shown. /export saves them all.");
 
   constructor() {
     fill($("chat"));
   }
 
   /** Keeps what is unchanged, so that the scroll position and unfolded parts stay. */
-  show(messages) {
+  show(messages, earlier) {
     const keys = [...new Set(messages.map(keyOf))];
     const stale = [...this.#shown.keys()].findIndex((key, at) => key !== keys[at]);
     for (const [key, element] of stale < 0 ? [] : [...this.#shown].slice(stale)) {
-      while (element.nextElementSibling?.matches(".note")) element.nextElementSibling.remove();
+      while (element.nextElementSibling?.matches(".note, .command")) element.nextElementSibling.remove();
       element.remove();
       this.#shown.delete(key);
     }
     messages.forEach((message) => this.#add(message));
+    earlier ? $("chat").prepend(this.#earlier) : this.#earlier.remove();
   }
 
   note(text, kind = "note") {
-    this.#append(h(kind === "output" ? "pre.output" : `div.${kind}`, text));
+    this.#append(h(`div.${kind}`, text));
+  }
+
+  command(line, output) {
+    this.#append(h("pre.output.command", h("small", line), output));
   }
 
   dropDraft() {
@@ -58,9 +64,12 @@ export class Chat {
       case "auto_retry_start":
         return this.note(`Retrying in ${(event.delayMs / 1000).toFixed(1)} s (${event.attempt} of ${event.maxAttempts}).`);
       case "compaction_start":
-        return this.note("Compacting the history.");
+        return this.#append(this.#compacting);
       case "compaction_end":
-        return event.errorMessage && this.note(event.errorMessage, "note.failed");
+        this.#compacting.remove();
+        if (event.aborted) return this.note("The compaction was interrupted, and the history is as it was.");
+        // One that was asked for answers for itself.
+        return event.reason !== "manual" && event.errorMessage && this.note(event.errorMessage, "note.failed");
       case "notice":
         return this.note(event.text);
     }
@@ -84,14 +93,15 @@ export class Chat {
         return h("div.user", textOf(message.content), pictures(message.content));
       case "assistant": {
         const problem = message.stopReason === "length" ? "The reply was cut off at the output limit." : message.errorMessage;
-        return h("div.assistant", message.content.map((block) => this.#block(block)), problem && h("div.note.failed", problem));
+        const ending = message.stopReason === "aborted" ? h("div.note", "Interrupted.") : problem && h("div.note.failed", problem);
+        return h("div.assistant", message.content.map((block) => this.#block(block)), ending);
       }
       case "toolResult":
         return this.#result(message.toolCallId, message, message.isError ? "failed" : "done");
       case "bashExecution":
         return h("pre.output", `$ ${message.command}\n${message.output}`);
       case "compactionSummary":
-        return folded("Summary of the earlier conversation", markdown(message.summary));
+        return folded(`Compacted the history from ${message.tokensBefore.toLocaleString("en")} tokens`, markdown(message.summary));
       case "branchSummary":
         return folded("Summary of another branch", markdown(message.summary));
       case "custom":
@@ -115,7 +125,7 @@ export class Chat {
   #result(id, { content, details }, state) {
     const card = this.#calls.get(id);
     if (!card) return;
-    const patch = typeof details?.diff === "string" && details.diff;
+    const patch = [details?.patch, details?.diff].find((each) => typeof each === "string"); // the first is Pi's
     card.className = `call ${state}${patch ? " patched" : ""}`;
     card.open ||= Boolean(patch) || state === "failed";
     if (state === "done") card.querySelector("summary span").textContent ||= textOf(content).slice(0, 300).split("\n")[0];

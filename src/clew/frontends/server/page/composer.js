@@ -1,6 +1,7 @@
 // The prompt's box, with completion of slash commands.
 
 import { $, fill, h } from "./dom.js";
+import { attach, takeImages } from "./images.js";
 
 const box = $("text");
 let matches = [];
@@ -17,7 +18,10 @@ export function offer(text) {
   if (!box.value || box.value === offered) setText((offered = text));
 }
 
-export const prepend = (text) => setText([text, box.value].filter(Boolean).join("\n\n"));
+export function prepend(text, images = []) {
+  setText([text, box.value].filter(Boolean).join("\n\n"));
+  attach(images);
+}
 
 function suggest(found, at = 0) {
   [matches, selected] = [found, at];
@@ -59,12 +63,13 @@ export function setUpComposer({ commands, send, stop }) {
   $("composer").onsubmit = async (event) => {
     event.preventDefault();
     const text = box.value;
-    if (!text.trim()) return;
     setText("");
+    const images = await takeImages();
+    if (!text.trim() && !images.length) return;
     try {
-      await send(text);
+      if (!(await send(text, images))) attach(images); // a command has no use for them
     } catch (error) {
-      prepend(text);
+      prepend(text, images);
       throw error;
     }
   };

@@ -17,6 +17,8 @@ export function fill(element, ...children) {
   for (const child of children.flat(Infinity)) if (child) element.append(child);
 }
 
+export const picture = ({ mimeType, data }) => h("img", { src: `data:${mimeType};base64,${data}`, alt: "An image" });
+
 export function svg(tag, attributes) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);

@@ -86,16 +86,24 @@ scroller.onscroll = () => {
 const growth = new ResizeObserver(() => pinned && scroller.scrollTo(0, scroller.scrollHeight));
 [$("chat"), $("questions"), scroller].forEach((element) => growth.observe(element));
 
+async function send(text, images) {
+  pinned = true;
+  return (await needSession()).send(text, images);
+}
+
 setUpComposer({
   commands: async () => (await needSession()).commands(),
-  send: async (text) => ((pinned = true), (await needSession()).send(text)),
-  stop: () => session?.call("abort"),
+  send,
+  stop: () => session?.stop(),
 });
 $("new").onclick = () => ((location.hash = ""), $("text").focus());
 $("search").oninput = drawList;
 $("changes").onclick = () => showChanges(session);
 $("undo").onclick = () => undo(session);
 $("redo").onclick = () => redo(session);
+$("compact").onclick = () => send("/compact");
+$("model").onchange = () => send(`/model ${$("model").value}`);
+$("thinking").onchange = () => session.call("thinking", { level: $("thinking").value });
 $("mode").onchange = () => session.call("permissions", { mode: $("mode").value });
 $("planning").onchange = () => session.call("plan", { action: $("planning").checked ? "on" : "off" });
 $("show-sidebar").onclick = () => page.toggle("sidebar-open");

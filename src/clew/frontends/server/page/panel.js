@@ -11,11 +11,16 @@ function section(id, shown, content) {
   fill($(id), content);
 }
 
-export function showStatus({ context, model, thinking, permissions, todos, plan }) {
+export function showStatus({ context, model, thinking, permissions, todos, plan }, models) {
   const share = context.tokens / context.window;
   $("gauge").value = share;
-  $("tokens").textContent = `${context.tokens.toLocaleString("en")} of ${context.window.toLocaleString("en")} tokens (${Math.round(100 * share)}%)`;
-  $("model").textContent = thinking === "off" ? model : `${model}, ${thinking}`;
+  $("tokens").textContent = `${context.tokens.toLocaleString("en")} of ${context.window.toLocaleString("en")} tokens`;
+  const names = [...new Set([...models.keys(), model])];
+  // An unchanged list is left alone, or it would close under the pointer.
+  if (names.join() !== [...$("model").options].map((option) => option.value).join()) fill($("model"), names.map((name) => h("option", name)));
+  $("model").value = model;
+  $("thinking").value = thinking;
+  $("panel").classList.toggle("reasons", thinking !== "off" || Boolean(models.get(model)?.reasoning));
   $("mode").value = permissions;
   $("planning").checked = Boolean(plan?.active);
   section("todos", todos.length, todos.map((todo) => h(`li.${todo.status}`, { title: todo.status.replace("_", " ") }, todo.title)));

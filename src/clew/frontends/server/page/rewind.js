@@ -48,7 +48,7 @@ async function preview(session, { title, verb, command, controls, read }) {
       confirm.disabled = true;
       const done = await session.call(command, { ...given, force }).finally(closeDialog);
       toast("Done.");
-      if (command !== "redo") offer(done.prompt);
+      offer(command === "redo" ? "" : done.prompt);
     };
   }
 

@@ -2,19 +2,23 @@
 
 import { call, eventsOf, request } from "./api.js";
 import { Chat } from "./chat.js";
-import { prepend } from "./composer.js";
-import { $, fill, h } from "./dom.js";
+import { offer, prepend } from "./composer.js";
+import { $, fill, h, toast } from "./dom.js";
 import { showStatus, showTree } from "./panel.js";
 import { questionCard } from "./questions.js";
 import { goTo } from "./rewind.js";
 
 const CHANGES_STATUS = ["agent_start", "agent_settled", "turn_end", "compaction_start", "question", "question_end"];
 const CHANGES_HISTORY = ["session_changed", "compaction_end", "resync"];
+const MOVES = ["undo", "redo", "goto"];
+const SHOWN_AS_MESSAGES = ["bash", "compact"];
 
 export class Session {
   #leaving = new AbortController();
   #chat = new Chat();
   #commands;
+  #models = new Map();
+  #drawing = Promise.resolve();
   #refreshing = false;
   #stale = false;
 
@@ -36,10 +40,42 @@ export class Session {
     return (this.#commands ??= (await this.#get("/commands")).commands);
   }
 
-  async send(line) {
-    const { text } = await this.call("slash", { line });
-    // The output of bash is a message of the session, and so is shown anyway.
-    if (text && !/^\/bash\s/.test(line) && !this.#leaving.signal.aborted) this.#chat.note(text, "output");
+  /** Returns whether the line was a prompt. */
+  async send(line, images) {
+    let answer;
+    try {
+      answer = await this.call("slash", { line, images });
+    } catch (error) {
+      if (error.code === "aborted") return false;
+      throw error;
+    }
+    const { text, command, result } = answer;
+    if (!command || this.#leaving.signal.aborted) return !command;
+    if (command === "fork") await this.#enter(result);
+    else if (!SHOWN_AS_MESSAGES.includes(command)) {
+      // First, since the messages that a move takes away would take its result along.
+      if (MOVES.includes(command)) await this.#inOrder(() => this.#load());
+      this.#chat.command(line, text);
+    }
+    return false;
+  }
+
+  async #enter({ id, prompt }) {
+    const { model, permissions } = await this.#get("");
+    await call(`/${id}/permissions`, { mode: permissions }); // a stricter mode that the user chose must not lapse
+    await call(`/${id}/model`, { name: model });
+    location.hash = id;
+    offer(prompt ?? "");
+    toast("This is now a copy. The original is in the list.");
+  }
+
+  async stop() {
+    if ((await this.call("abort")).aborted) await this.#takeBack();
+  }
+
+  async #takeBack() {
+    const { steering, follow_up, images } = await this.call("queue", { clear: true });
+    prepend([...steering, ...follow_up].join("\n\n"), images);
   }
 
   leave() {
@@ -52,11 +88,11 @@ export class Session {
     while (!signal.aborted) {
       try {
         last ??= await this.#load();
+        if (!this.#models.size) this.#listModels();
         const stream = await request(`${this.path}/events`, { headers: { "last-event-id": last }, signal });
         $("offline").hidden = true;
         for await (const [id, event] of eventsOf(stream)) {
-          if (signal.aborted) return;
-          await this.#apply(event);
+          await this.#inOrder(() => this.#apply(event));
           last = id;
         }
       } catch (error) {
@@ -68,12 +104,24 @@ export class Session {
     }
   }
 
+  /** An event that was drawn while the history was on its way would be wiped by it. */
+  #inOrder(draw) {
+    return (this.#drawing = this.#drawing.then(draw, draw));
+  }
+
+  /** Apart from the rest, since local servers may be slow to say what they have. */
+  async #listModels() {
+    const { models } = await this.call("models");
+    this.#models = new Map(models.map((model) => [`${model.provider}/${model.id}`, model]));
+    await this.#refresh();
+  }
+
   /** Returns the id from which the events go on. */
   async #load() {
-    const response = await request(`${this.path}/messages`, { signal: this.#leaving.signal });
-    const [{ messages }, { questions }, queue] = await Promise.all([response.json(), this.#get("/questions"), this.call("queue")]);
+    const response = await request(`${this.path}/history`, { signal: this.#leaving.signal });
+    const [{ messages, earlier }, { questions }, queue] = await Promise.all([response.json(), this.#get("/questions"), this.call("queue")]);
     this.#leaving.signal.throwIfAborted();
-    this.#chat.show(messages);
+    this.#chat.show(messages, earlier);
     fill($("questions"), questions.map((asked) => $(`question-${asked.id}`) ?? questionCard(asked, this)));
     this.#showQueue([...queue.steering, ...queue.follow_up]);
     this.#refresh();
@@ -81,6 +129,7 @@ export class Session {
   }
 
   async #apply(event) {
+    this.#leaving.signal.throwIfAborted();
     const { type } = event;
     if (type === "resync" || type === "agent_settled") this.#chat.dropDraft();
     if (CHANGES_HISTORY.includes(type)) await this.#load();
@@ -92,11 +141,8 @@ export class Session {
   }
 
   #showQueue(texts) {
-    const takeBack = async () => {
-      const { steering, follow_up } = await this.call("queue", { clear: true });
-      prepend([...steering, ...follow_up].join("\n\n"));
-    };
-    fill($("queue"), texts.length && [h("span", `Queued: ${texts.join(" · ")}`), h("button.quiet", { type: "button", onclick: takeBack }, "Take back")]);
+    const takeBack = h("button.quiet", { type: "button", onclick: () => this.#takeBack() }, "Take back");
+    fill($("queue"), texts.length && [h("span", `Queued: ${texts.map((text) => text || "an image").join(" · ")}`), takeBack]);
   }
 
   /** However many events ask for it, one request is under way at a time. */
@@ -109,7 +155,7 @@ export class Session {
         this.#stale = false;
         const [status, { prompts }] = await Promise.all([this.#get(""), this.call("tree")]);
         this.#leaving.signal.throwIfAborted();
-        showStatus(status);
+        showStatus(status, this.#models);
         showTree(prompts, (prompt) => goTo(this, prompt));
         this.onStatus(status, prompts.find((prompt) => prompt.current)?.text);
       }
