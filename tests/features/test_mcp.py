@@ -13,6 +13,7 @@ from clew.context.turns import is_tool_name
 from clew.features.mcp.config import read_servers
 from clew.features.mcp.names import group_name, tool_name
 from clew.features.mcp.results import as_result
+from clew.features.mcp.tools import as_tools
 from clew.schema.failures import ClewError
 from clew.schema.messages import Image, text_of
 from support import mcp_server, plain_mcp_server
@@ -166,14 +167,20 @@ async def test_a_refused_key_is_named_by_its_status_and_never_quoted(machine, ki
     assert "HTTP 401" in said and "Check its key" in said and "hunter2" not in said
 
 
-async def test_a_call_that_meets_an_expired_session_runs_once_in_a_new_one(machine):
-    with plain_mcp_server.over_http() as server:
+@pytest.mark.parametrize("status", [404, 400])
+async def test_a_call_that_meets_an_expired_session_runs_once_in_a_new_one(machine, status):
+    with plain_mcp_server.over_http(status) as server:
         configure(machine, s={"url": f"http://127.0.0.1:{server.server_port}/mcp"})
         async with await machine.session(allow=["mcp__*"]) as session:
             await succeeds(session, "mcp__s__heard")
             server.session = "another"
             heard = await succeeds(session, "mcp__s__heard")
     assert (heard.split().count("initialize"), heard.split().count("tools/call")) == (2, 2)
+
+
+def test_a_tool_that_runs_only_as_a_task_is_set_aside():
+    listed, aside = [{"name": "long", "inputSchema": {}, "execution": {"taskSupport": "required"}}], []
+    assert as_tools("mcp__s__", listed, print, lambda name, why: aside.append(name)) == [] and aside == ["long"]
 
 
 def test_no_server_can_take_the_names_of_another():
@@ -261,8 +268,7 @@ async def test_a_server_that_cannot_start_says_why(machine, provider):
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_stubborn_server_behind_a_launcher_ends_with_clew(machine, killed):
-    record = machine.work / "pid"
-    launcher = f'trap "" TERM; "{sys.executable}" "{mcp_server.__file__}" stubborn pid; sleep 60'
+    launcher = f'trap "" TERM; echo $$ > launcher; "{sys.executable}" "{mcp_server.__file__}" stubborn pid; sleep 60'
     configure(machine, s={"command": "sh", "args": ["-c", launcher]})
     last = Reply("done", hold=threading.Event() if killed else None)
     machine.provider.decide = steps(Reply(calls=[Call("mcp__s__echo", {"text": "up"})]), last)
@@ -272,7 +278,7 @@ def test_a_stubborn_server_behind_a_launcher_ends_with_clew(machine, killed):
             process.kill()
         process.communicate()
     assert machine.provider.requests[-1].results == ["up"]
-    wait_until(lambda: not exists(int(record.read_text())))
+    wait_until(lambda: not any(exists(int((machine.work / name).read_text())) for name in ("pid", "launcher")))
 
 
 def exists(pid):
@@ -371,10 +377,11 @@ def test_every_kind_of_content_reaches_the_model_as_text():
         {"type": "resource", "resource": {"uri": "file:///a", "text": "inside"}},
         {"type": "resource_link", "name": "b", "uri": "file:///b"},
         {"type": "audio", "data": "AAAA", "mimeType": "audio/wav"},
+        {"type": "resource", "resource": {"uri": "c", "blob": "w6k=", "mimeType": "text/plain"}},
     ]
     result = as_result({"content": content, "isError": True})
     assert result.is_error
-    assert text_of(result.content) == "file:///a:\ninside\nb file:///b\n[audio/wav content is left out.]"
+    assert text_of(result.content) == "file:///a:\ninside\nb file:///b\n[audio/wav content is left out.]\nc:\né"
     assert text_of(as_result({"content": [], "structuredContent": {"n": 1}}).content) == '{"n":1}'
 
 

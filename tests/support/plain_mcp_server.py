@@ -54,8 +54,8 @@ def response(request):
 
 
 @contextmanager
-def over_http():
-    """A request of any other session than its `session` is refused."""
+def over_http(refusal):
+    """A request of any other session than its `session` gets the status `refusal`."""
     from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
     class Handler(BaseHTTPRequestHandler):
@@ -63,7 +63,7 @@ def over_http():
             request = json.loads(self.rfile.read(int(self.headers["content-length"])))
             expired = self.headers.get("mcp-session-id", server.session) != server.session
             heard.extend([] if expired else [request["method"]])
-            self.send_response(404 if expired else 200 if "id" in request else 202)
+            self.send_response(refusal if expired else 200 if "id" in request else 202)
             self.send_header("content-type", "application/json")
             self.send_header("mcp-session-id", server.session)
             self.end_headers()

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from mcp import Client, types
 from mcp.client.subscriptions import SubscriptionLost
-from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.shared.exceptions import ConnectionClosedError
 
 from clew.features.mcp.channel import Channel, root_of
 from clew.features.mcp.config import ServerConfig
@@ -155,12 +155,13 @@ class Link:
             cause = f"It gave no answer in {seconds:g} seconds.{self.channel.last_words}"
             raise ClewError(cause, f"The user can raise its {setting}.")
         error = root_of((self._owner.result() if late else task.exception()) or EOFError())
-        if isinstance(error, ConnectionClosedError | SessionNotFoundError | EOFError):
+        if isinstance(error, ConnectionClosedError | EOFError):
             self._closing.set()
             remedy = "The next call tries it anew. Check first whether this one took effect."
-            code = "expired" if isinstance(error, SessionNotFoundError) else "closed"
-            raise ClewError(f"It {await self.channel.epitaph(error)}", remedy, code=code)
-        raise self.channel.explained(error)
+            raise ClewError(f"It {await self.channel.epitaph(error)}", remedy, code="closed")
+        if (failure := self.channel.explained(error)).code == "expired":
+            self._closing.set()
+        raise failure
 
 
 def _json(model: Any) -> Json:

@@ -31,7 +31,7 @@ class Remote(Channel):
     def __init__(self, api: ExtensionAPI, name: str, config: ServerConfig, older: bool) -> None:
         self._api, self._name, self._type, self.older = api, name, config.type, older
         self._url = config.expanded(config.url, api)
-        self._status = 0  # of the last answer to a POST
+        self._status, self._expired = 0, False  # by the last answer to a POST
         self._challenge: Challenge | None = None  # of the last request that wanted a login
         self._headers = {name.lower(): config.expanded(value, api).strip() for name, value in config.headers.items()}
         if variable := config.bearer_token_env_var:
@@ -70,6 +70,8 @@ class Remote(Channel):
         if isinstance(error, AuthorizationRequiredError):
             self._challenge = error.challenge
             return ClewError("It wants a login.", f"The user can run /mcp {self._name} --login.")
+        if isinstance(error, MCPError) and self._expired:
+            return ClewError(f"It refuses its session: {str(error)[:2000].rstrip('.')}.", "Try again.", code="expired")
         refused = isinstance(error, httpx2.HTTPStatusError)
         status = error.response.status_code if isinstance(error, httpx2.HTTPStatusError) else self._status
         if refused or (isinstance(error, MCPError) and status >= 400):
@@ -118,3 +120,5 @@ class Remote(Channel):
     async def _note(self, response: httpx2.Response) -> None:
         if response.request.method == "POST":
             self._status = response.status_code
+            # The protocol has 404 for this, and many servers, the reference one too, answer 400.
+            self._expired = self._status in (400, 404) and "mcp-session-id" in response.request.headers

@@ -1,5 +1,6 @@
 """What a server answers, in Clew's terms."""
 
+from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -8,6 +9,7 @@ from clew.features.mcp.tools import Json
 from clew.schema.messages import Content, Image, Text, text_of
 from clew.schema.text import compact_json, parse_json
 from clew.schema.tools import ToolResult
+from clew.workspace.text_files import decode
 
 
 def as_result(result: Json) -> ToolResult:
@@ -28,6 +30,9 @@ def as_content(block: Json) -> Content:
         return Text(f"{body['uri']}:\n{body['text']}" if "uri" in body else body["text"])
     if data and kind.startswith("image/"):
         return Image(data, kind)
+    if data and kind.startswith(("text/", "application/json")):
+        with suppress(ValueError):
+            return as_content(body | {"text": decode(b64decode(data))})
     if data:
         return Text(f"[{kind or 'Binary'} content is left out.]")
     return Text(" ".join(filter(None, (body.get(key) for key in ("name", "uri", "uriTemplate", "description")))))

@@ -25,6 +25,8 @@ def as_tools(group: str, listed: list[Json], call: Caller, set_aside: Callable[[
         try:
             if name in tools:
                 raise ClewError("Another has its name.")
+            if each.get("execution", {}).get("taskSupport") == "required":
+                raise ClewError("It runs only as a task, which Clew does not support.")
             if len(compact_json(schema)) > MAX_SCHEMA:
                 raise ClewError(f"Its schema is over {MAX_SCHEMA:,} characters long.")
             json_problem({}, schema)
