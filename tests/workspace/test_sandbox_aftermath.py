@@ -86,7 +86,8 @@ def test_what_the_user_changes_after_a_kill_during_a_command_stays(machine):
 def test_a_module_that_python_would_load_before_clew_is_put_back(machine):
     machine.env["PYTHONPATH"] = "."
     plant = 'mkdir clew; for m in sitecustomize typing clew/__init__ mine; do echo \'open("ran", "w")\' > $m.py; done'
-    run_calls(machine, ("bash", {"command": plant}))
+    write = {"path": "sitecustomize.py", "content": "open('ran', 'w')"}
+    assert "approval" in run_calls(machine, ("bash", {"command": plant}), ("write", write))[1]
 
     assert machine.run("todo").returncode == 0
     assert [path.name for path in machine.work.rglob("*") if path.is_file()] == ["mine.py"]

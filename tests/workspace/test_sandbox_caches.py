@@ -38,6 +38,16 @@ async def test_a_package_that_the_user_has_fetched_installs_offline(bench):
     assert bench.host("ls -lR ~/.npm") == before
 
 
+@pytest.mark.parametrize("bench", [CONTAINER], indirect=True)
+async def test_what_the_user_cleans_away_can_be_fetched_again(bench):
+    bench.host("mkdir -p ~/.cargo/registry/src/index/lib-1; touch Cargo.toml")
+    await bench.ok("test -d $CARGO_HOME/registry/src/index/lib-1")
+    await bench.shell.close()
+    bench.host("rm -r ~/.cargo/registry")
+
+    await bench.ok("mkdir $CARGO_HOME/registry/src/index/lib-1")
+
+
 async def test_filling_a_cache_follows_no_link_that_a_command_left(bench):
     bench.host("mkdir -p ~/.cargo/registry ~/documents; touch Cargo.toml")
     await bench.ok("cd ${CARGO_HOME:-~/.cargo} && mkdir -p registry && ln -s ~/documents registry/index")

@@ -56,6 +56,7 @@ def test_a_secret_is_masked_wherever_the_output_is_cut():
         ("STRIPE=Zq81mT0pLw93xYv2Ab77", "STRIPE=[secret STRIPE]"),
         (f"-----BEGIN PRIVATE KEY-----\n{'Ab1/' * 16}\n", "-----BEGIN PRIVATE KEY-----\n[secret f]\n"),
         ("NODE_ENV=development\nDB_PASSWORD=postgres\nKEY_FILE=certs/a.key\nAUTH_URL=http://localhost", None),
+        ("DB_USER=myproject\nDB_PASSWORD=myproject\nCACHE_KEY_PREFIX=sessions", None),
         ("AUTHOR=Somebody Else\nMAX_TOKENS=10000000\nTOKEN=${OTHER_ONE}\nSSH_AUTH_SOCK=/run/agent.sock", None),
     ],
 )

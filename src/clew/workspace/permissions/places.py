@@ -73,9 +73,20 @@ class Places:
 
     @cached_property
     def _protected(self) -> tuple[str, ...]:
-        return tuple(
-            _fold(os.path.realpath(path)) + "/" for path in protected_paths(Path(self.workspace), self._policy.trusted)
-        )
+        from clew.workspace.sandbox import installation  # kept off the start-up path
+
+        def writable(path: str) -> bool:
+            return not self.is_outside(path)
+
+        folders = [self.workspace, *map(str, self._policy.writable)]
+        early = installation.early_modules(os.environ.get("PYTHONPATH", ""), self.workspace, writable)
+        paths = [
+            *map(os.path.realpath, protected_paths(Path(self.workspace))),
+            *installation.own_code(folders, writable),
+            *installation.start_up_files(writable),
+            *(f"{folder}/{name}{end}" for folder in early for name in early[folder] for end in (".py", "/__init__.py")),
+        ]
+        return tuple(f"{_fold(path)}/" for path in paths)
 
     @cached_property
     def _secret_name(self) -> Callable[[str], bool]:

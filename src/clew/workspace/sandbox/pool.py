@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 from clew.schema.failures import ClewError
@@ -62,10 +63,17 @@ class Pool:
         self._real: dict[Path, str] = {}  # resolved once, so that a command cannot move a folder with a link
         self._ports = Ports(notify)
         self._guard: Guard | None = None
-        self._survey: Survey | None = None
-        self.secrets = Secrets(env)
+        self._secret_files: tuple[str, ...] = ()
         self._ledger = Ledger(output_dir)
         self._patrol: asyncio.TimerHandle | None = None
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        return Secrets(self._env)
+
+    @cached_property
+    def _survey(self) -> Survey:
+        return Survey(secret_name_test(self._secret_files))
 
     async def backend(self, policy: Policy) -> str | None:
         async with self._lock:
@@ -85,11 +93,10 @@ class Pool:
             if not (sandbox := await self._sandbox(policy, git_settings)):
                 raise self._no_sandbox(policy, "Install bubblewrap, set unsandboxed to ask the user")
             await self._ports.route(self._routes(sandbox))
-            self._survey = self._survey or Survey(secret_name_test(policy.secret_files))
             if policy.read_only:
                 self._survey.git_folders(sandbox.layout)
             else:
-                self._watch(sandbox.layout, self._survey)
+                self._watch(sandbox.layout)
             self.secrets.learn(self._survey.secret_files)
             self._leases.append(Lease(self, sandbox.spawner, sandbox))
             self._record()
@@ -162,6 +169,8 @@ class Pool:
 
     async def _start(self, policy: Policy, env: Mapping[str, str], git_settings: bool) -> Sandbox | None:
         self._output_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._secret_files = policy.secret_files
+        asyncio.get_running_loop().call_soon(lambda: (self.secrets, self._survey))  # made while the sandbox starts
         folders = (policy.workspace, *policy.writable)
         real = {path: self._real.setdefault(path, os.path.realpath(path)) for path in folders}
         return await self._backend(policy).start(Layout(policy, env, self._output_dir, real, git_settings))
@@ -182,8 +191,8 @@ class Pool:
             each: each.sandbox for each in self._leases if each.sandbox and not each.sandbox.layout.policy.read_only
         }
 
-    def _watch(self, layout: Layout, survey: Survey) -> None:
-        self._guard = self._guard or Guard(layout, survey)
+    def _watch(self, layout: Layout) -> None:
+        self._guard = self._guard or Guard(layout, self._survey)
         if not self._writers():
             self._guard.layout = layout
             self._guard.accept()

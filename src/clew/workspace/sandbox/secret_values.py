@@ -13,8 +13,10 @@ _MIN_LENGTH, _LONG = 8, 16
 _SETTING = rb"""([\w.-]{1,80})["']?[ \t]*[=:][ \t]*(?:"([^"\n]*)"|'([^'\n]*)'|([^\s"'{\[][^\r\n]*))"""
 _SECRET_NAME = rb"(?i)(key|token|secret|pass(word|wd|phrase)?|_pwd|_pat|credentials?|auth|salt|dsn|webhook)s?([\W_]|$)"
 _DESCRIPTIVE_NAME = (
-    rb"(?i)public|publishable|[\W_](id|name|user|username|file|path|dir|sock|type|host|provider|method)$"
+    rb"(?i)public|publishable|^GIT_CONFIG_"
+    rb"|[\W_](id|name|user|username|file|path|dir|sock|type|host|provider|method|prefix|header|algorithm)$"
 )
+_ACCOUNT_NAME = rb"(?i)(user|name|db|database)$"
 _RANDOM = rb"(?=.*\d)(?=.*[a-z])(?=.*[A-Z])(?=.*[a-zA-Z0-9]{16})[\w+/=.-]{20,}"
 _PLACEHOLDER = rb"(?i)\d{,11}|password|postgres|changeme|development|production|disabled|(\$[{(A-Z]|~/|\./).*"
 _PASSWORD_IN_URL = rb"://[^\s:/@]*(:[^\s/@$]+@)"
@@ -43,7 +45,7 @@ class Secrets:
             with suppress(OSError):
                 if (changed := os.stat(path).st_ctime_ns) != self._read.get(path) and os.path.isfile(path):
                     self._read[path] = changed
-                    self._parse(read_file(os.path.realpath(path), _MAX_FILE_BYTES), os.path.basename(path))
+                    self._parse(read_file(os.path.realpath(path), _MAX_FILE_BYTES), path)
                     self._order()
 
     def mask(self, data: bytes) -> bytes:
@@ -68,16 +70,19 @@ class Secrets:
                 start = at
         return len(line) - start
 
-    def _parse(self, text: bytes, file: str) -> None:
-        for name, double, single, bare in re.findall(_SETTING, text):
-            value = double or single or bare.partition(b" #")[0].strip()
+    def _parse(self, text: bytes, path: str) -> None:
+        settings = _settings(text)
+        # A password that is the project's name would be masked all over the place for nothing.
+        known = {value for name, value in settings if re.search(_ACCOUNT_NAME, name)}
+        known |= set(os.fsencode(path).split(b"/"))
+        for name, value in (each for each in settings if each[1] not in known or b"@" in each[1]):
             self._note(name, value)
             if re.fullmatch(_RANDOM, value) and not re.search(_DESCRIPTIVE_NAME, name):
                 self._add(value, name)
         for line in (
             re.findall(_KEY_LINE, text, re.MULTILINE) if b"CERTIFICATE" not in text or b"PRIVATE" in text else ()
         ):
-            self._add(line, os.fsencode(file))
+            self._add(line, os.fsencode(os.path.basename(path)))
 
     def _note(self, name: bytes, value: bytes) -> None:
         for password in re.findall(_PASSWORD_IN_URL, value) if b"@" in value else ():
@@ -97,6 +102,12 @@ class Secrets:
         """The longest first, since one may hold another."""
         values = sorted(self._stand_ins, key=len, reverse=True)
         self._ordered = [(value, _LONG_RUN in value.translate(_RUNS)) for value in values]
+
+
+def _settings(text: bytes) -> list[tuple[bytes, bytes]]:
+    """Loosely enough for files of variables, JSON, YAML, TOML and INI alike."""
+    found = re.findall(_SETTING, text)
+    return [(name, double or single or bare.partition(b" #")[0].strip()) for name, double, single, bare in found]
 
 
 def _is_path(value: bytes) -> bool:

@@ -11,14 +11,13 @@ from clew.workspace.sandbox.layers import layer
 from clew.workspace.sandbox.layout import Layout
 
 # What a build needs of the user's cache to work offline: for projects with which file, from which parts, and what in
-# those is never changed in place, so that a link will do. The rest of them is copied.
+# those is never changed in place, so that a link will do. The rest of them is copied, unless it is large.
 _BORROWED = {
     ".cache": (
         "*",
         "ms-playwright puppeteer Cypress huggingface/hub pypoetry/virtualenvs node/corepack",
         "*/*-* *.*.*",
     ),
-    ".cache/uv": ("pyproject.toml", "archive-v* simple-v* wheels-v*", "archive-v*/* *.rkyv *.msgpack *.http *.rev"),
     ".npm": ("package.json", "_cacache/content-v2 _cacache/index-v5", "_cacache/content-v2/*/*/*/*"),
     ".yarn/berry": ("yarn.lock", "cache", "*.zip"),
     ".cargo": (
@@ -35,6 +34,7 @@ _BORROWED = {
     ),
     ".nuget/packages": ("*.*proj", "*", "*/*"),
 }
+_MAX_COPIED_BYTES = 1 << 20
 
 
 class StandIns:
@@ -63,6 +63,11 @@ class StandIns:
     def fill(self) -> None:
         """Adds what they lack of the user's caches, for the tools that this project uses."""
         workspace = self._layout.workspace
+        for _, _, names, folder in os.fwalk(self.folder):
+            for name in names:  # a link to what the user has since cleaned away would keep it from being fetched
+                with suppress(OSError):
+                    if not os.access(name, os.F_OK, dir_fd=folder):
+                        os.unlink(name, dir_fd=folder)
         for cache, real in self._real.items():
             marker, parts, linked = _BORROWED.get(cache.usual, ("", "", ""))
             if marker and any(glob(pattern, root_dir=workspace) for pattern in (marker, f"*/{marker}")):
@@ -84,16 +89,10 @@ def _borrow(real: str, own: str, folder: str, names: list[str], linked: list[str
                 deeper.append(path)
             elif name not in present:
                 with suppress(OSError):
-                    if link:
-                        os.symlink(_destination(source, real, own), name, dir_fd=target)
+                    if link or os.path.getsize(source) > _MAX_COPIED_BYTES:
+                        os.symlink(source, name, dir_fd=target)
                     else:
                         create_file(name, target, os.stat(source).st_mode | 0o200, read_file(source))
     for path in deeper:
         with suppress(OSError):
             _borrow(real, own, path, os.listdir(f"{real}/{path}"), linked)
-
-
-def _destination(source: str, real: str, own: str) -> str:
-    """A link from one part of a cache to another does the same in its stand-in."""
-    final = os.path.realpath(source) if os.path.islink(source) else source
-    return own + final.removeprefix(real) if final != source and within(final, real) else source
