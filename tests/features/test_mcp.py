@@ -100,8 +100,7 @@ async def test_a_tool_whose_schema_the_provider_refuses_is_set_aside_and_the_res
     machine.configure(top='direct_tools = ["mcp__s__"]')
     configure(machine, s=plain(env={"WORD": "up"}))
     async with await machine.session(allow=["mcp__*"]) as session:
-        await session.prompt("go")
-        assert (await session.prompt("again")).text == "done"
+        assert (await session.prompt("go")).text == "done"
         assert ["mcp__s__heard" in text for text in notices(session, "mcp")] == [True]
     assert provider.requests[-1].results[0] == "up" and "tools/call" in provider.requests[-1].results[1]
 

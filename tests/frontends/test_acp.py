@@ -64,6 +64,7 @@ async def test_images_files_mentions_and_the_editors_mcp_server_reach_the_model(
     env = [schema.EnvVariable(name="WORD", value="sword${fish}")]
     async with editor_on(machine) as editor:
         await editor.new([editors_server(env=env)])
+        editor.choices.put_nowait("yes")  # to start the server
         editor.choices.put_nowait("yes")  # to call its tool
         await editor.prompt(
             "Compare",
@@ -74,24 +75,21 @@ async def test_images_files_mentions_and_the_editors_mcp_server_reach_the_model(
     request = provider.requests[-1]
     assert request.prompt == 'Compare /p/a b.py /c#L1\n\n<file name="/c#L1">\nx = 1\n</file>'
     assert (request.turns[0].images, request.results) == (1, ["sword${fish}"])
-    assert [call.title for call, _ in editor.asked] == ["Allow mcp__ide__word? It runs outside the sandbox."]
+    assert editor.asked[1][0].title == "Allow mcp__ide__word? It runs outside the sandbox."
 
 
-def editors_server(*quirks, name="ide", env=()):
-    return schema.McpServerStdio(name=name, command=sys.executable, args=[plain_mcp_server.__file__, *quirks], env=env)
+def editors_server(*quirks, env=()):
+    return schema.McpServerStdio(name="ide", command=sys.executable, args=[plain_mcp_server.__file__, *quirks], env=env)
 
 
-async def test_the_editors_server_starts_before_the_model_can_plant_a_file_and_later_only_with_leave(machine, provider):
-    machine.configure(extra='[permissions]\ndeny = ["mcp__denied__*"]')
+async def test_the_editors_server_does_not_start_without_leave(machine, provider):
     provider.decide = steps(Reply(calls=[Call("more_tools", {"name": "mcp__ide__"})]))
     async with editor_on(machine) as editor:
-        await editor.new([editors_server(name="denied"), editors_server("mark", "strict")])
-        await until((machine.work / "started").exists)
-        await editor.prompt("/mcp")
-        assert "denied: not started\nide: started" in editor.text()
-        editor.choices.put_nowait("no")  # its first process ends at once, and a second would see the model's files
+        await editor.new([editors_server("mark")])
+        editor.choices.put_nowait("no")
         await editor.prompt("Look.")
     assert "starts a server" in editor.asked[0][0].title and "refused" in provider.requests[-1].results[0]
+    assert not (machine.work / "started").exists()
 
 
 async def test_permission_is_asked_with_the_diff_and_only_an_offered_yes_grants_it(machine, provider):

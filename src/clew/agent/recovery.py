@@ -66,7 +66,7 @@ class Recovery:
     ) -> None:
         self._history, self._journal, self._listeners = history, history.journal, listeners
         self._compactor, self._build, self.settings, self._fallbacks = compactor, build, settings, fallbacks
-        self.memory = Lessons(history, compactor.is_crowded)
+        self.lessons = Lessons(history, compactor.is_crowded)
         self._streak: _Streak | None = None
         self._down: set[str] = set()  # models given up on for this prompt
         take_back(self._journal, LAST_RESORT)  # the last process may have died before its answer
@@ -83,7 +83,7 @@ class Recovery:
     def repairs(self, model: Model) -> Repairs:
         if self._streak and self._streak.model.name == model.name:
             return self._streak.repairs
-        return self.memory.to_use(model)
+        return self.lessons.to_use(model)
 
     def exceeds_learnt_window(self) -> bool:
         streak = self._streak
@@ -94,8 +94,8 @@ class Recovery:
         repairs = self.repairs(model)
         request, size = self._build(model, repairs), self._history.projection.size
         if self._streak is None or self._streak.model != model:
-            trials = _MAX_TRIALS * (repairs != self.memory.learnt(model))
-            self._streak = _Streak(model, repairs, request, size, trials, self.memory.window_on_trial(model))
+            trials = _MAX_TRIALS * (repairs != self.lessons.learnt(model))
+            self._streak = _Streak(model, repairs, request, size, trials, self.lessons.window_on_trial(model))
         self._streak.request, self._streak.size = request, size
         return request
 
@@ -112,7 +112,7 @@ class Recovery:
         if (streak := self._streak) is None or reply.failed:
             return
         self._streak = None
-        self.memory.keep(streak.model, streak.repairs, streak.before_guess, streak.window_on_trial)
+        self.lessons.keep(streak.model, streak.repairs, streak.before_guess, streak.window_on_trial)
         if streak.retries:
             await self._listeners.emit(RetryEnd(True, streak.retries))
 
@@ -129,7 +129,7 @@ class Recovery:
             return None
         if (is_passing(failure) or failure.declined) and not (streak.trials or self._last_prompt_failed()):
             return None
-        first_guess = streak.guesses is None and streak.repairs == self.memory.learnt(streak.model)
+        first_guess = streak.guesses is None and streak.repairs == self.lessons.learnt(streak.model)
         repair = self._repair(streak, failure) if streak.repaired < _MAX_REPAIRS else None
         unexplained = failure.kind == ErrorClass.INVALID and not failure.declined
         if repair and repair.guess and first_guess and unexplained and not streak.retries and self.settings.attempts:
@@ -164,9 +164,9 @@ class Recovery:
 
     def _after_trial(self, streak: _Streak) -> Repair:
         """On to the next trial, or back to what was learnt."""
-        self.memory.refute(streak.model)
-        learnt = self.memory.learnt(streak.model)
-        repairs = self.memory.to_use(streak.model) if streak.trials > 1 else learnt
+        self.lessons.refute(streak.model)
+        learnt = self.lessons.learnt(streak.model)
+        repairs = self.lessons.to_use(streak.model) if streak.trials > 1 else learnt
         streak.trials = 0 if repairs == learnt else streak.trials - 1
         text = "Tried another part of what is withheld." if streak.trials else "Went back to what worked before."
         return Repair("trial", text, repairs)

@@ -91,7 +91,7 @@ class AgentSession(Agent):
         self.abort()
         await self.wait_idle()
         async with self.exclusive() as signal:
-            model = self.recovery.memory.learnt(self.model).applied_to(self.model)
+            model = self.recovery.lessons.learnt(self.model).applied_to(self.model)
             return await self.compactor.on_request(model, signal, instructions)
 
     def _as_known(self, model: Model) -> Model:
@@ -99,7 +99,7 @@ class AgentSession(Agent):
 
     def _summariser(self, model: Model) -> Summariser:
         options = replace(self.options, thinking=self.thinking if model.reasoning else "off")
-        learnt = self.recovery.memory.learnt(model)  # a summary is no place for a trial
+        learnt = self.recovery.lessons.learnt(model)  # a summary is no place for a trial
         withheld = learnt.withheld | self.recovery.repairs(model).withheld
         return Summariser(
             learnt.applied_to(model), self.stream, options, self.recovery.settings, self.listeners, withheld
@@ -143,9 +143,17 @@ class AgentSession(Agent):
             await self._wind_up()
             await self.listeners.emit(AgentSettled(self.signal.fired))
 
+    def _has_withdrawn_a_tool(self) -> bool:
+        """An extension may take back a tool that the provider has just refused."""
+        system, offered = self.history.projection.system, {spec.name for spec in self.gate.specs}
+        return any(tool.name not in offered for tool in (system and system.tools_added) or ())
+
     async def _recover(self, done: Done, messages: list[Message]) -> bool:
         """Ends a run, and returns whether another should follow."""
         failure = done.failure
+        if failure and not self.signal.fired and self._has_withdrawn_a_tool():
+            await self.listeners.emit(AgentEnd(messages, will_retry=True))
+            return True
         remedy = self.recovery.decide(failure) if failure and not self.signal.fired else None
         await self.listeners.emit(AgentEnd(messages, will_retry=remedy is not None))
         if failure is None:

@@ -87,8 +87,8 @@ def install(api: ExtensionAPI) -> None:
     async def repairs(arguments: RepairArguments) -> Repaired:
         """Show what is left out of requests since a provider refused it, or clear that."""
         if arguments.clear:
-            session.recovery.memory.set(Remembered())
-        return Repaired(session.recovery.memory.get().by_model)
+            session.recovery.lessons.set(Remembered())
+        return Repaired(session.recovery.lessons.get().by_model)
 
 
 def _part(message: Message) -> str:

@@ -66,7 +66,7 @@ class ServerConfig(Struct, frozen=True, rename="camel"):
 
 
 class GivenServer(ServerConfig, frozen=True):
-    """One that an editor tells Clew to run. Its values are final."""
+    """One that an editor supplies. Its values are final."""
 
     def expanded(self, text: str | int, api: ExtensionAPI) -> str:
         return str(text)

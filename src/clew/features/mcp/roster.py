@@ -15,8 +15,7 @@ from clew.features.mcp.names import group_name
 from clew.schema.commands import SendPrompt
 from clew.schema.failures import ClewError
 from clew.schema.messages import AssistantMessage
-from clew.schema.tools import Access, Tool
-from clew.workspace.permissions import Deny
+from clew.schema.tools import Tool
 
 if TYPE_CHECKING:
     from clew.features.mcp.server import Server
@@ -29,10 +28,6 @@ class Roster:
         self._configs = self._read()
         for name, config in self._configs.items():
             api.shelve(group_name(name), _summary(config), partial(self._tools, name))
-        # Now, before the model can have written a file that their commands would run. So they need not ask.
-        self._starting = [
-            asyncio.create_task(self.named(name).start_ahead()) for name in given if self._may_start(name)
-        ]
         api.session.resources.push_async_callback(self._stop, self._servers)
         api.hooks.after_reply.append(self._withdraw_refused)
         api.command("mcp:prompt")(self._prompt)
@@ -94,16 +89,10 @@ class Roster:
                 self._api.shelve(tool, "an MCP tool", partial(self._tools, name))
                 self._api.tell_user(f"The provider refuses the schema of {tool}, so it is set aside behind more_tools.")
 
-    def _may_start(self, name: str) -> bool:
-        group = group_name(name)
-        denied = isinstance(self._api.permissions.judge(group, Access(foreign=True), "read"), Deny)
-        return bool(self._configs[name].command) and self._api.offers(group) and not denied
-
     async def _tools(self, name: str) -> list[Tool[Any]]:
         return await self.named(name).tools()
 
     async def _stop(self, names: Iterable[str]) -> None:
-        await asyncio.gather(*self._starting)
         await asyncio.gather(*(self._servers.pop(name).stop() for name in list(names) if name in self._servers))
 
     def _read(self) -> dict[str, ServerConfig]:

@@ -3,7 +3,7 @@
 import asyncio
 import shlex
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -32,7 +32,7 @@ class Server:
     def __init__(self, api: ExtensionAPI, name: str, config: ServerConfig) -> None:
         self._api, self._name, self._config = api, name, config
         self._link: Link | None = None
-        self._program: Program | None = None  # with no link, it has been started ahead of its use
+        self._program: Program | None = None
         self._tools: list[Tool[Any]] = []
         self._older = self._introduced = False
         self._failure = ""
@@ -43,12 +43,7 @@ class Server:
     def state(self) -> str:
         if self._link and self._link.alive:
             return f"connected, {len(self._tools)} tools"
-        return self._failure or ("started" if self._program and self._program.current else "not started")
-
-    async def start_ahead(self) -> None:
-        async with self._lock:
-            with suppress(ClewError):  # its first use meets the same fault, and tells of it
-                self._program = self._program or await start_program(self._api, self._config)
+        return self._failure or "not started"
 
     async def tools(self, *, permitted: bool = False) -> list[Tool[Any]]:
         """`permitted` is for the user's own request, which is leave enough to start it."""
@@ -118,23 +113,20 @@ class Server:
             self._api.tell_model(f"{note}\n{shorten(words, MAX_INSTRUCTIONS)}")
 
     async def _connect(self, permitted: bool) -> "Link":
-        if self._config.command and not (self._program or permitted):
+        if self._config.command and not permitted:
             await self._permit_start()
-            permitted = True
         try:
             return await self._open(self._older)
         except ClewError as error:
             if self._older or not (self._link and self._link.channel.seems_older(error)):
                 raise
         await self.stop()
-        if self._config.command and not permitted:
-            await self._permit_start()
         link, self._older = await self._open(older=True), True
         return link
 
     async def _open(self, older: bool) -> "Link":
         if self._config.command:  # first, so that it boots while the SDK loads
-            self._program = self._program or await start_program(self._api, self._config)
+            self._program = await start_program(self._api, self._config)
         await _load_sdk("pipes" if self._program else "remote")
         from clew.features.mcp.link import Link
 
