@@ -100,7 +100,7 @@ def orphans_end():
 if __name__ == "__main__":
     ctypes.CDLL(None).prctl(SUBREAPER, 1, 0, 0, 0)
     features = [f"clew.features.{found.name}" for found in pkgutil.iter_modules(clew.features.__path__)]
-    lazy = ["clew.features.undo.recording", "clew.features.undo.rewinder", "clew.workspace.sandbox.sandbox", "pathspec"]
+    lazy = ["clew.features.undo.recording", "clew.features.undo.rewinder", "clew.workspace.sandbox.sandbox"]
     for name in ("clew.frontends.session_command", *features, *lazy):
         import_module(name)
     for line in sys.stdin:

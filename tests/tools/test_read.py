@@ -90,5 +90,5 @@ def test_plain_text_loads_no_heavy_library(bench):
     script = """
 import sys, pathlib, clew.tools.file_tools, clew.workspace.text_files as text
 assert text.read_text(pathlib.Path(sys.argv[1]), 99) == "é"
-print({"chardet", "PIL", "pathspec", "difflib"} & set(sys.modules))"""
+print({"chardet", "PIL", "difflib"} & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", script, bench.put("a", "é")]) == b"set()\n"

@@ -48,6 +48,13 @@ async def test_ignored_files_and_links_are_left_out_whatever_the_glob(bench, tmp
     assert await bench("find", pattern="*") == ".dot\n.gitignore\nsrc/\nsrc/.gitignore\nsrc/kept.log"
 
 
+async def test_a_folder_that_is_let_back_in_does_not_bring_what_other_rules_ignore(bench):
+    bench.put(".gitignore", "out\n*.log\n!src\nnote/\n")
+    for name in ("src/a.py", "src/out/b.py", "src/c.log", "src/note"):
+        bench.put(name, "hit\n")
+    assert await bench("grep", pattern="hit") == "src/a.py:1: hit\nsrc/note:1: hit"
+
+
 async def test_a_wholly_ignored_folder_is_searched_when_it_is_named(bench):
     bench.put("a", "")
     bench.put("venv/.gitignore", "*\n")

@@ -6,10 +6,9 @@ import subprocess
 
 import pytest
 
-from clew.workspace.sandbox.repository import git_folders
+from clew.workspace.git_index import tracked_paths
 from clew.workspace.snapshots.git import Head
 from clew.workspace.snapshots.ignoring import Rules, rules_in
-from clew.workspace.snapshots.tracked import tracked_paths
 from support.undoing import bash, git, lay, picture, repository, turn
 
 NAMES = ["a", "b", "ab", "a ", " a", "#a", "!a", "é", "a\u2028b", "[a]", "-", "A1"]
@@ -77,13 +76,13 @@ def test_every_form_of_index_is_read(tmp_path, hashing, setup):
     for step in setup.split(";"):
         git(tmp_path, *step.split())
     listed = git(tmp_path, "ls-files", "-z", "--sparse").split("\0")
-    found = tracked_paths(git_folders(str(tmp_path)))
+    found = tracked_paths(f"{tmp_path}/.git")
     assert sorted(found) == sorted((name.encode(), False) for name in listed if name and not name.endswith("/"))
 
     whole = (index := tmp_path / ".git/index").read_bytes()
     for size in range(0, len(whole), 37):
         index.write_bytes(whole[:size])
-        assert set(tracked_paths(git_folders(str(tmp_path)))) <= set(found)
+        assert set(tracked_paths(f"{tmp_path}/.git")) <= set(found)
 
 
 async def test_a_submodule_in_an_ignored_folder_is_covered(machine, tmp_path):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from clew.workspace.paths import repository_of
+
 SHARED_SKILLS = ".agents/skills"
 
 
@@ -19,7 +21,7 @@ class Sources(Struct, frozen=True):
 
 def project_root(cwd: Path, user: Path | None) -> Path:
     """The top of the repository, else `cwd`. A repository of dotfiles does not make one project of a whole home."""
-    top = next((folder for folder in (cwd, *cwd.parents) if os.path.exists(f"{folder}/.git")), cwd)
+    top = repository_of(cwd) or cwd
     return cwd if top != cwd and user and top == user.resolve() else top
 
 

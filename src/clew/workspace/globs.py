@@ -1,7 +1,6 @@
 """Glob patterns for paths.
 
-ripgrep's own globs override .gitignore, and in pathspec's a folder's name matches all that lies below it. A search
-wants neither.
+ripgrep's own globs override .gitignore, which a search does not want.
 """
 
 import re

@@ -16,5 +16,9 @@ def real_path(cwd: Path, path: str) -> Path:
         raise unnameable(path, error.encoding) from None
 
 
+def repository_of(folder: Path) -> Path | None:
+    return next((above for above in (folder, *folder.parents) if os.path.exists(f"{above}/.git")), None)
+
+
 def unnameable(path: str, encoding: str) -> ClewError:
     return ClewError(f"The locale's encoding, {encoding}, cannot hold {path!a}.", "Start with PYTHONUTF8=1.")

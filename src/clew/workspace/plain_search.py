@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import sys
+from codecs import BOM_UTF8
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,14 +16,15 @@ from io import TextIOWrapper
 from pathlib import Path
 
 from msgspec import json
-from pathspec import GitIgnoreSpec
 
 from clew.workspace.files import open_regular
+from clew.workspace.gitignore import Pattern, patterns_in, verdict
 from clew.workspace.globs import glob_matcher
-from clew.workspace.search import LINE_BYTES, SECONDS, Query, repository_of
+from clew.workspace.paths import repository_of
+from clew.workspace.search import LINE_BYTES, SECONDS, Query
 from clew.workspace.text_files import Encoding, marked_encoding
 
-Rules = list[tuple[str, GitIgnoreSpec]]  # each with its folder, the innermost first
+Rules = list[tuple[str, list[Pattern]]]  # each with its folder, the innermost first
 
 
 def main(folder: str, target: str, request: str) -> None:
@@ -48,29 +50,28 @@ def main(folder: str, target: str, request: str) -> None:
 
 
 def _rules(folder: str) -> Rules:
-    lines: list[str] = []
+    texts = []
     for name in (".git/info/exclude", ".gitignore", ".ignore"):
         with suppress(OSError), open_regular(Path(folder, name)) as file:
-            lines += os.fsdecode(file.read()).removeprefix("\ufeff").replace("\r\n", "\n").split("\n")
-    return [(folder, GitIgnoreSpec.from_lines(filter(_valid, lines)))] if lines else []
-
-
-def _valid(line: str) -> bool:
-    with suppress(ValueError, re.error):
-        return bool(GitIgnoreSpec.from_lines([line]))
-    return False
+            texts.append(file.read().removeprefix(BOM_UTF8))
+    return [(folder, list(patterns_in(b"\n".join(texts))))] if texts else []
 
 
 def _inherited(folder: Path) -> Rules:
     """The rules from above, less those that ignore the very folder that was asked for."""
     top = repository_of(folder) or Path("/")
     rules = [rule for above in folder.parents if above.is_relative_to(top) for rule in _rules(os.path.join(above, ""))]
-    return [rule for rule in rules if not _ignored(f"{folder}/", [rule])]
+    way = [str(each) for each in (folder, *folder.parents)]
+    return [
+        rule
+        for rule in rules
+        if not any(_ignored(each, [rule], is_folder=True) for each in way if len(each) > len(rule[0]))
+    ]
 
 
-def _ignored(path: str, rules: Rules) -> bool:
-    verdicts = (spec.check_file(path[len(folder) :]).include for folder, spec in rules)
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+def _ignored(path: str, rules: Rules, *, is_folder: bool) -> bool:
+    verdicts = (verdict(patterns, os.fsencode(path[len(folder) :]), is_folder=is_folder) for folder, patterns in rules)
+    return next((each for each in verdicts if each is not None), False)
 
 
 def _walk(root: str, ignore: bool) -> Iterator[str]:
@@ -81,11 +82,12 @@ def _walk(root: str, ignore: bool) -> Iterator[str]:
         rules = _rules(real) + rules if ignore else []
         with suppress(OSError):
             for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-                if entry.name == ".git":
+                is_folder = entry.is_dir(follow_symlinks=False)
+                if entry.name == ".git" or _ignored(real + entry.name, rules, is_folder=is_folder):
                     continue
-                if entry.is_dir(follow_symlinks=False) and not _ignored(f"{real}{entry.name}/", rules):
+                if is_folder:
                     pending.append((entry.path + "/", rules))
-                elif entry.is_file(follow_symlinks=False) and not _ignored(real + entry.name, rules):
+                elif entry.is_file(follow_symlinks=False):
                     yield entry.path
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec import Struct, json
 
 from clew.schema.failures import ClewError
+from clew.workspace.paths import repository_of
 from clew.workspace.sandbox.programs import installed, own_environment
 
 SECONDS = 30
@@ -53,10 +54,6 @@ async def search(folder: Path, name: str, query: Query) -> AsyncGenerator[Line]:
                 path = part if part.startswith(b"./") else path + b"\n" + part
                 if found := re.match(rb"(\d+)([:-])(.*?)\r?\Z", rest):
                     yield Line(os.fsdecode(path[2:]), int(found[1]), found[2] == b":", found[3])
-
-
-def repository_of(folder: Path) -> Path | None:
-    return next((above for above in (folder, *folder.parents) if os.path.exists(above / ".git")), None)
 
 
 async def _output(folder: Path, name: str, query: Query | None, separator: bytes) -> AsyncGenerator[bytes]:

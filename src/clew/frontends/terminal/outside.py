@@ -16,8 +16,8 @@ from clew.journal.journal import Journal
 from clew.schema.failures import ClewError
 from clew.schema.messages import Image
 from clew.schema.text import printable, well_formed
+from clew.workspace.paths import repository_of
 from clew.workspace.sandbox.programs import own_environment
-from clew.workspace.search import repository_of
 
 _CLIPBOARDS = (["pbcopy"], ["wl-copy"], ["xclip", "-selection", "clipboard"], ["xsel", "-ib"])
 _WORD = r"""(?<!\S)@?(?:"([^"\n]+)"|'([^'\n]+)'|((?:\\ |\S)+))"""

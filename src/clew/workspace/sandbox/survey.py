@@ -1,12 +1,11 @@
 """Finds the repositories and secret files in a workspace, quickly enough to do it around every command."""
 
 import os
-import struct
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
-from clew.workspace.sandbox.files import exists, read_file
+from clew.workspace.git_index import tracked_paths
+from clew.workspace.sandbox.files import exists
 from clew.workspace.sandbox.layout import Layout
 from clew.workspace.sandbox.repository import git_folders
 
@@ -14,7 +13,6 @@ MAX_FOLDERS = 100
 _SKIPPED = {"node_modules", "__pycache__", ".venv"}
 _SETTLED_NS = 20_000_000  # a file's clock ticks coarsely, so a change this recent may be followed by an unseen one
 _MODULE_ENDINGS = (".py", ".pyc", ".so")
-_GITLINK = struct.pack(">I", 0o160000)
 
 
 class Survey:
@@ -40,7 +38,7 @@ class Survey:
         for folder in found:
             for group in ("worktrees", "modules"):
                 found += [inner for inner in self._members(f"{folder}/{group}") if inner not in found]
-            for link in self._remembered(f"{folder}/index", _gitlinks) if folder in tops else ():
+            for link in self._remembered(f"{folder}/index", _submodules) if folder in tops else ():
                 self._add(os.path.join(tops[folder], link), found, tops)
         return found
 
@@ -106,35 +104,5 @@ def _subfolders(folder: str) -> list[str]:
         )
 
 
-def _gitlinks(index: str) -> list[str]:
-    """The nested repositories that an index lists. Asking git would run it on settings that are not checked yet."""
-    folder = os.path.dirname(index)
-    parts = [index, *(f"{folder}/{name}" for name in os.listdir(folder) if name.startswith("sharedindex."))]
-    found = []
-    for data in map(read_file, parts):
-        for hash_size in (20, 32) if _GITLINK in data else ():
-            with suppress(ValueError, IndexError, struct.error):  # the wrong size soon reads nonsense
-                found += list(_entries_of_links(data, hash_size))
-                break
-    return found
-
-
-def _entries_of_links(data: bytes, hash_size: int) -> Iterator[str]:
-    """The format is that of gitformat-index(5)."""
-    version, count = struct.unpack_from(">II", data, 4)
-    start, name = 12, b""
-    for _ in range(count):
-        (flags,) = struct.unpack_from(">H", data, at := start + 40 + hash_size)
-        at += 4 if flags & 0x4000 else 2
-        dropped = len(name)
-        if version == 4:  # the name is what it does not share with the one before
-            dropped = data[at] & 0x7F
-            while data[(at := at + 1) - 1] & 0x80:
-                dropped = (dropped + 1) << 7 | data[at] & 0x7F
-        end = data.index(b"\0", at)
-        name = name[: len(name) - dropped] + data[at:end]
-        if min(len(name), 0xFFF) != flags & 0xFFF:
-            raise ValueError("not an index entry")
-        if data.startswith(_GITLINK, start + 24):
-            yield os.fsdecode(name)
-        start = end + 1 if version == 4 else start + (end - start + 8) // 8 * 8
+def _submodules(index: str) -> list[str]:
+    return [os.fsdecode(path) for path, _ in tracked_paths(os.path.dirname(index), only_submodules=True)]

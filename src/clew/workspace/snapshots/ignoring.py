@@ -7,10 +7,10 @@ from pathlib import Path
 
 from clew.schema.failures import ClewError
 from clew.workspace.files import read_bytes
+from clew.workspace.gitignore import Pattern, patterns_in, verdict
 from clew.workspace.sandbox.repository import find_repository, git_folders
 from clew.workspace.snapshots.items import ancestors
 from clew.workspace.snapshots.limits import MB
-from clew.workspace.snapshots.patterns import Pattern, patterns_in
 
 # Ignored unless a rule says otherwise, for the sake of folders that have no rules.
 DEPENDENCIES = frozenset(
@@ -47,20 +47,17 @@ class Rules:
         return Rules(folder, gitignore, self) if gitignore else self
 
     def ignores(self, folder: bytes) -> bool:
-        name = os.path.basename(folder)
         rules: Rules | None = self
         while rules:
-            texts = name + b"/", folder[len(rules._prefix) :] + b"/"
-            for pattern in rules._patterns:
-                if pattern.matches(texts[pattern.anchored]):
-                    return not pattern.negated
+            if (ignored := verdict(rules._patterns, folder[len(rules._prefix) :], is_folder=True)) is not None:
+                return ignored
             rules = rules._outer
-        return name in DEPENDENCIES
+        return os.path.basename(folder) in DEPENDENCIES
 
     @cached_property
     def _patterns(self) -> list[Pattern]:
-        """The last first, since it decides. A warm snapshot remembers its verdicts, and never asks."""
-        return list(patterns_in(self._text))[::-1]
+        """A warm snapshot remembers its verdicts, and never asks."""
+        return list(patterns_in(self._text))
 
 
 def rules_in(path: bytes) -> bytes:

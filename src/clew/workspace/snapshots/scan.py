@@ -12,6 +12,7 @@ from itertools import islice
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
+from clew.workspace.git_index import tracked_paths
 from clew.workspace.sandbox.repository import find_repository, git_folders
 from clew.workspace.snapshots.ignoring import Rules, rules_in
 from clew.workspace.snapshots.items import IGNORED, Item, ancestors, is_folder
@@ -19,7 +20,6 @@ from clew.workspace.snapshots.limits import MB, Limits
 from clew.workspace.snapshots.snapshot import Files, Folder, Snapshot
 from clew.workspace.snapshots.stamps import folder_stamps, stamp_of
 from clew.workspace.snapshots.store import Store, status_at, unsaved
-from clew.workspace.snapshots.tracked import tracked_paths
 
 SECOND = 10**9
 TICK = SECOND // 100  # by which a file's time may lag the clock
@@ -169,7 +169,7 @@ class Scan:
 
         def listed(top: bytes, git: list[str]) -> Iterator[bytes]:
             prefix = os.path.join(top, b"")
-            for name, is_submodule in tracked_paths(git) if git else ():
+            for name, is_submodule in tracked_paths(git[0]) if git else ():
                 path = prefix + name
                 if is_inside(path if is_submodule else path.rpartition(b"/")[0]) and os.path.normpath(path) == path:
                     if not is_submodule:

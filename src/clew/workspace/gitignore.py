@@ -1,10 +1,10 @@
-"""The lines of a .gitignore, as they apply to folders.
+"""The lines of a .gitignore.
 
 pathspec will not do: there a folder's name matches all that lies below it, so `!src` would let `src/out` back in.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
@@ -31,16 +31,27 @@ class Pattern(Struct, frozen=True):
     matches: Callable[[bytes], object]  # takes a name or, if `anchored`, a relative path, with a slash at its end
     anchored: bool
     negated: bool
+    only_folders: bool
+
+
+def verdict(patterns: Iterable[Pattern], path: bytes, *, is_folder: bool) -> bool | None:
+    """Whether the first of the patterns that matches ignores a path, which is relative to their folder."""
+    texts = path.rpartition(b"/")[2] + b"/", path + b"/"
+    for pattern in patterns:
+        if (is_folder or not pattern.only_folders) and pattern.matches(texts[pattern.anchored]):
+            return not pattern.negated
+    return None
 
 
 def patterns_in(text: bytes) -> Iterator[Pattern]:
-    for line in text.split(b"\n"):
+    """The last first, since it decides."""
+    for line in reversed(text.split(b"\n")):
         tokens = [] if line.startswith(b"#") else re.findall(_TOKEN, line.removesuffix(b"\r"))
         while tokens[-1:] == [b" "]:
             tokens.pop()
-        negated = tokens[:1] == [b"!"]
-        if tokens := tokens[negated : len(tokens) - (tokens[-1:] == [b"/"])]:
-            yield Pattern(_matcher(tokens[tokens[0] == b"/" :]), b"/" in b"".join(tokens), negated)
+        negated, only_folders = tokens[:1] == [b"!"], tokens[-1:] == [b"/"]
+        if tokens := tokens[negated : len(tokens) - only_folders]:
+            yield Pattern(_matcher(tokens[tokens[0] == b"/" :]), b"/" in b"".join(tokens), negated, only_folders)
 
 
 def _matcher(tokens: list[bytes]) -> Callable[[bytes], object]:

@@ -3,7 +3,6 @@
 `git ls-files` would obey the repository's settings, which can name programs, and it touches a split index.
 """
 
-import re
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,30 +10,29 @@ from pathlib import Path
 
 from clew.schema.failures import ClewError
 from clew.workspace.files import read_bytes
-from clew.workspace.snapshots.limits import MB
 
 _STATUS = 40  # bytes at the start of an entry, before the object's name
 _EXTENDED = 0x40
-_SUBMODULE = 0o160000 >> 8
+_SUBMODULE = struct.pack(">I", 0o160000)
+_MAX_BYTES = 1 << 30
 
 
-def tracked_paths(git_folders: list[str]) -> list[tuple[bytes, bool]]:
+def tracked_paths(git_folder: str, *, only_submodules: bool = False) -> list[tuple[bytes, bool]]:
     """Each with whether it is a submodule. A split index also gives those removed since it was split."""
-    settings = b""
-    with suppress(ClewError):
-        settings = read_bytes(Path(git_folders[-1], "config"), 16 * MB)
-    hash_size = 32 if re.search(rb'(?im)^\s*objectformat\s*=\s*"?sha256', settings) else 20
-    with suppress(ClewError, ValueError, IndexError, struct.error):
-        paths, shared = _read(Path(git_folders[0], "index"), hash_size)
-        if any(shared):
-            paths += _read(Path(git_folders[0], f"sharedindex.{shared.hex()}"), hash_size)[0]
-        return paths
+    for hash_size in (20, 32):  # the wrong one soon reads nonsense
+        with suppress(ClewError, ValueError, IndexError, struct.error):
+            paths, shared = _read(Path(git_folder, "index"), hash_size, only_submodules)
+            if any(shared):
+                paths += _read(Path(git_folder, f"sharedindex.{shared.hex()}"), hash_size, only_submodules)[0]
+            return paths
     return []
 
 
-def _read(index: Path, hash_size: int) -> tuple[list[tuple[bytes, bool]], bytes]:
+def _read(index: Path, hash_size: int, only_submodules: bool) -> tuple[list[tuple[bytes, bool]], bytes]:
     """The entries, and the name of the shared index that has the rest."""
-    data = read_bytes(index, 1024 * MB)
+    data = read_bytes(index, _MAX_BYTES)
+    if only_submodules and _SUBMODULE not in data and b"link\0" not in data:
+        return [], b""
     signature, version, count = struct.unpack_from(">4sII", data)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError(index)
@@ -52,8 +50,12 @@ def _read(index: Path, hash_size: int) -> tuple[list[tuple[bytes, bool]], bytes]
         else:
             end = data.index(0, at)
             path, at = data[at:end], end + 8 - (end - entry) % 8
-        if path and not path.endswith(b"/"):  # neither a stand-in for a shared entry, nor a sparse folder
-            paths.append((path, data[entry + 26] == _SUBMODULE))
+        if min(len(path), 0xFFF) != (data[flags] & 0xF) << 8 | data[flags + 1]:
+            raise ValueError(index)
+        is_submodule = data.startswith(_SUBMODULE, entry + 24)
+        # Neither a stand-in for a shared entry, nor a sparse folder.
+        if path and not path.endswith(b"/") and is_submodule >= only_submodules:
+            paths.append((path, is_submodule))
     return paths, dict(_extensions(data[at:-hash_size])).get(b"link", b"")[:hash_size]
 
 
