@@ -25,7 +25,7 @@ def launch(layout: Layout, *, overlay: Literal["bubblewrap", "beforehand", None]
     policy = layout.policy
     layers, leftovers = overlays(layout) if overlay else ([], [])
     stand_ins = None if overlay else StandIns(layout)
-    caches = dict.fromkeys([stand_ins.folder] if stand_ins else layout.caches, Zone.WRITE)
+    caches = dict.fromkeys(stand_ins.writable if stand_ins else layout.caches, Zone.WRITE)
     mounts = {path: _mount(path, zone) for path, zone in layout.mounts(caches).items()}
     mounts |= {"/dev": ["--dev", "/dev"], "/proc": ["--proc", "/proc"], "/sys": ["--ro-bind-try", "/sys", "/sys"]}
     mounts["/proc/sys"] = _mount("/proc/sys", Zone.READ)  # root needs no capability to write there

@@ -55,7 +55,7 @@ def launch(layout: Layout, *, namespace: bool, overlay: bool) -> Launch:
         raise StartError("Clew has no system-call filter for this processor")
     layers, leftovers = overlays(layout) if overlay else ([], [])
     stand_ins = None if overlay else StandIns(layout)
-    caches = dict.fromkeys([stand_ins.folder] if stand_ins else layout.caches, Zone.WRITE)
+    caches = dict.fromkeys(stand_ins.writable if stand_ins else layout.caches, Zone.WRITE)
     mounts = layout.mounts(caches | dict.fromkeys(filter(os.path.isdir, ["/dev/shm"]), Zone.WRITE))
     writable = {path: zone is Zone.WRITE for path, zone in mounts.items()}
     # The rest of /dev is closed, or root could read hidden files off the disk.

@@ -55,7 +55,7 @@ class Layout:
         for needed in _existing([sys.base_prefix, CODE, *map(str, policy.readable)]):
             if self.zone(needed) is Zone.HIDDEN:
                 self.zones[needed] = Zone.READ
-        self.zones[self.output_dir] = Zone.READ
+        self.zones |= dict.fromkeys(_existing([self.output_dir]), Zone.READ)
         self.caches = [
             root
             for root in package_caches(self.home, env, [*temps, *own], create=not policy.read_only)
@@ -78,7 +78,7 @@ class Layout:
         self.obeyed += start_up_files(unshielded)
         self.early_modules = early_modules(env.get("PYTHONPATH", ""), self.workspace, unshielded)
         # When one of these appears, goes or is replaced, a sandbox built from this layout is out of date.
-        self.landmarks = [*real.values(), f"{self.workspace}/.git", *secrets, *wanted]
+        self.landmarks = [*real.values(), f"{self.workspace}/.git", self.output_dir, *secrets, *wanted]
 
     def outline(self) -> dict[str, Any]:
         """All that a guard needs of it, in plain types and without the environment."""
@@ -89,10 +89,8 @@ class Layout:
     def from_outline(cls, outline: dict[str, Any]) -> "Layout":
         """As it was then. One made anew would follow whatever commands have changed since."""
         layout = cls.__new__(cls)
-        layout.obeyed, layout.early_modules = (
-            [f"{outline['workspace']}/{name}" for name in OBEYED],
-            {},
-        )  # if it is older
+        # An outline from 0.1.0 lacks these two.
+        layout.obeyed, layout.early_modules = [f"{outline['workspace']}/{name}" for name in OBEYED], {}
         vars(layout).update(outline, zones={path: Zone(zone) for path, zone in outline["zones"].items()})
         return layout
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -168,7 +168,8 @@ class Pool:
         return self._sandboxes.get(key)
 
     async def _start(self, policy: Policy, env: Mapping[str, str], git_settings: bool) -> Sandbox | None:
-        self._output_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(OSError):  # commands run without it, and their long output is not saved
+            self._output_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._secret_files = policy.secret_files
         asyncio.get_running_loop().call_soon(lambda: (self.secrets, self._survey))  # made while the sandbox starts
         folders = (policy.workspace, *policy.writable)

@@ -40,7 +40,7 @@ _RULES = {
 def launch(layout: Layout) -> Launch:
     """The last rule that matches wins, so deeper zones come later. Paths are parameters, and never profile text."""
     stand_ins = StandIns(layout)
-    zones = {stand_ins.folder: Zone.WRITE, **layout.zones, **dict.fromkeys(layout.protected, Zone.READ)}
+    zones = dict.fromkeys(stand_ins.writable, Zone.WRITE) | layout.zones | dict.fromkeys(layout.protected, Zone.READ)
     above = {parent for path, zone in zones.items() if zone is not Zone.WRITE for parent in parents(path)}
     names = {path: f"P{at}" for at, path in enumerate(sorted({*zones, *above}))}
     rules = [_RULES[zones[path]].format(f'(subpath (param "{names[path]}"))') for path in sorted(zones)]

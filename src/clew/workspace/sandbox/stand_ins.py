@@ -39,31 +39,34 @@ _MAX_COPIED_BYTES = 1 << 20
 
 class StandIns:
     def __init__(self, layout: Layout) -> None:
-        self._layout, self.folder = layout, layer(layout, "stand-ins")
+        self._layout, self._folder = layout, ""
+        with suppress(OSError):  # a full disk must not stop the command that would free it
+            self._folder = layer(layout, "stand-ins")
+        self.writable = [self._folder] if self._folder else []
         places = {cache: os.path.realpath(place(cache, layout.home, layout.env)) for cache in CACHES}
         self._real = {
             cache: real
             for cache, real in places.items()
-            if os.path.isdir(real) and any(within(real, root) for root in layout.caches)
+            if self._folder and os.path.isdir(real) and any(within(real, root) for root in layout.caches)
         }
 
     @property
     def variables(self) -> dict[str, str]:
-        found = {cache.variable: f"{self.folder}/{cache.usual}" for cache in self._real if cache.variable}
+        found = {cache.variable: f"{self._folder}/{cache.usual}" for cache in self._real if cache.variable}
         real = {cache.usual: path for cache, path in self._real.items()}
         if "go/pkg/mod" in real:  # no other variable moves the record of checksums
-            found["GOPATH"] = f"{self.folder}/go"
+            found["GOPATH"] = f"{self._folder}/go"
         if ".gradle" in real:
             found["GRADLE_RO_DEP_CACHE"] = f"{real['.gradle']}/caches"
-        if ".m2/repository" in real and " " not in self.folder:  # Maven splits its options at every space
-            own = f"-Dmaven.repo.local={self.folder}/.m2/repository"
+        if ".m2/repository" in real and " " not in self._folder:  # Maven splits its options at every space
+            own = f"-Dmaven.repo.local={self._folder}/.m2/repository"
             found["MAVEN_OPTS"] = f"{self._layout.env.get('MAVEN_OPTS', '')} {own}".lstrip()
         return found
 
     def fill(self) -> None:
         """Adds what they lack of the user's caches, for the tools that this project uses."""
         workspace = self._layout.workspace
-        for _, _, names, folder in os.fwalk(self.folder):
+        for _, _, names, folder in os.fwalk(self._folder) if self._folder else ():
             for name in names:  # a link to what the user has since cleaned away would keep it from being fetched
                 with suppress(OSError):
                     if not os.access(name, os.F_OK, dir_fd=folder):
@@ -73,7 +76,7 @@ class StandIns:
             if marker and any(glob(pattern, root_dir=workspace) for pattern in (marker, f"*/{marker}")):
                 for found in (found for part in parts.split() for found in glob(part, root_dir=real)):
                     parent, name = os.path.split(found)
-                    _borrow(real, f"{self.folder}/{cache.usual}", parent, [name], linked.split())
+                    _borrow(real, f"{self._folder}/{cache.usual}", parent, [name], linked.split())
 
 
 def _borrow(real: str, own: str, folder: str, names: list[str], linked: list[str]) -> None:
