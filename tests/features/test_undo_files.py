@@ -66,7 +66,8 @@ async def test_a_scripts_new_file_is_listed_before_it_goes_and_redo_brings_it_ba
     ]
     assert picture(machine.work) == after and not discarded(machine)
     await undo(session)
-    assert preview.notes == [f"What this takes from 1 file is kept in {next(machine.home.glob('undone/*'))}."]
+    (copies,) = machine.home.glob("undone/*")
+    assert preview.notes == [f"What this removes or replaces (1 file) is copied to {copies}."]
     assert picture(machine.work) == before
     await session.commands.call("redo")
     assert picture(machine.work) == after

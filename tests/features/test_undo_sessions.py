@@ -230,3 +230,22 @@ def test_the_command_line_undoes_and_redoes_the_folders_latest_session(machine):
     assert machine.run("undo").returncode != 0
     assert machine.run("redo").stdout.startswith("Redid 1 turn.")
     assert names(machine) == "ab"
+
+
+async def test_a_turn_whose_files_were_never_saved_is_named(machine):
+    machine.configure(extra="[extensions.undo]\nenabled = false")
+    async with await machine.session() as session:
+        await turn(machine, session, write("a", "1"))
+    machine.configure()
+    async with await machine.session(resume=True) as session:
+        await turn(machine, session, write("b", "1"))
+        await turn(machine, session, Call("read", {"path": "a"}))
+        assert (await session.commands.call("undo", count=2, dry_run=True)).notes == []
+        (note,) = (await session.commands.call("undo", count=3)).notes
+    assert note.startswith("No files were saved for 1 turn") and names(machine) == "a"
+
+
+async def test_a_new_ignored_folder_is_named_once(machine, session):
+    await turn(machine, session, bash("mkdir __pycache__; touch __pycache__/a"))
+    await turn(machine, session, bash("touch b"))
+    assert "\n".join((await session.commands.call("undo", count=2)).notes).count("__pycache__") == 1

@@ -67,7 +67,9 @@ class _Undo:
     def _vault(self) -> "Vault":
         from clew.features.undo.vault import Vault
 
-        return Vault(self._api, self._api.home / STORE, self._limits)
+        vault = Vault(self._api, self._api.home / STORE, self._limits)
+        self._api.session.resources.push_async_callback(self.end_turn)  # a program may call tools outside a turn
+        return vault
 
     def repair(self) -> None:
         from clew.features.undo.transaction import repair

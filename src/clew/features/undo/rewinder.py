@@ -1,6 +1,7 @@
 """Undo, redo, goto and diff: from a route through the journal to what its logs mean for the files."""
 
 import os
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -92,6 +93,13 @@ class Rewinder:
             if jobs:
                 verb = "Would stop" if arguments.dry_run else "Stopped"
                 notes.append(f"{verb} {counted(len(jobs), 'background job')}. What one wrote after its turn stays.")
+        if (
+            kind == "undo"
+            and with_files
+            and len(legs) < route.turns
+            and (count := routes.unsaved(self._journal, route))
+        ):
+            notes.append(f"No files were saved for {counted(count, 'turn')}, as with Pi's. What changed there stays.")
         if not arguments.dry_run:
             if legs and (plan.steps or replay.heads):
                 if discards.files:
@@ -163,12 +171,18 @@ class Rewinder:
         replay.left_out += [remark for remark in log.remarks if isinstance(remark, LeftOut)]
 
     def _notes(self, plan: Plan, replay: Replay, discards: Discards) -> list[str]:
-        kept = f"What this takes from {counted(len(discards.files), 'file')} is kept in {discards.folder}."
+        kept = f"What this removes or replaces ({counted(len(discards.files), 'file')}) is copied to {discards.folder}."
         left = [LeftOut(why, [path], 1) for path, why in plan.left.items()]
         return [
             *replay.notes,
             *self._reporter.notes("Changed, and not restored", left),
-            *self._reporter.notes("Left out", replay.left_out),
+            *self._reporter.notes("Left out", _without(replay.left_out, plan.left)),
             *[well_formed(kept)] * bool(discards.files),
             *self._reporter.head_note(replay.heads),
         ]
+
+
+def _without(groups: list[LeftOut], named: Container[bytes]) -> Iterator[LeftOut]:
+    for group in groups:
+        if paths := [path for path in group.paths if path.rstrip(b"/") not in named]:
+            yield LeftOut(group.why, paths, group.count - len(group.paths) + len(paths))

@@ -11,7 +11,7 @@ from clew.journal.directory import is_inherited
 from clew.journal.journal import CURSOR, Journal
 from clew.schema.entries import Compaction, Entry, MessageEntry
 from clew.schema.failures import ClewError
-from clew.schema.messages import UserMessage, text_of
+from clew.schema.messages import ToolResultMessage, UserMessage, text_of
 
 
 class Leg(Struct, frozen=True):
@@ -46,6 +46,24 @@ def back(journal: Journal, count: int) -> Route:
 
 def last_prompts(journal: Journal, count: int | None) -> list[Entry]:
     return list(islice(journal.walk("user"), count and min(count, 2**31)))
+
+
+def unsaved(journal: Journal, route: Route) -> int:
+    """How many of the turns that an undo takes back may have changed files while nothing recorded them."""
+    changing = ("write", "edit") if journal.latest("clew.plan") else ("write", "edit", "bash")  # which may only read
+    turns, changed, marked = [], False, False
+    for entry in journal.walk("user", "toolResult", MARK):
+        match entry:
+            case MessageEntry(ToolResultMessage() as result):
+                changed |= result.tool_name in changing and not result.is_error
+            case MessageEntry():
+                turns.append(changed and not marked)
+                changed = marked = False
+                if len(turns) == route.turns:
+                    break
+            case _:
+                marked = True
+    return sum(turns)
 
 
 def to(journal: Journal, entry_id: str) -> Route:
