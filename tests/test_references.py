@@ -26,6 +26,7 @@ EXEMPT = {
     "customising.md: command /skill:release",
     "extensions.md: command /tickets",
     "extensions.md: settings: [extensions.tickets]",
+    "mcp.md: command /mcp:prompt",
     "sandbox.md: path tests/test_mod.py",
     "permissions.md: flag --prune",
 }

@@ -3,6 +3,8 @@ import os
 import pytest
 
 import clew
+from clew.app.home import Home
+from clew.app.host import Host
 from clew.app.settings import load_settings
 from clew.schema.asker import Answer
 from clew.schema.commands import Arguments
@@ -142,3 +144,26 @@ async def test_an_extension_adds_a_command_and_a_built_in_one_can_be_switched_of
             await session.commands.call("greet", nmae="you")
         await session.prompt("hi")
     assert "todo" not in provider.requests[0].tools and "plan" in provider.requests[0].tools
+
+
+async def test_a_tilde_in_the_home_or_the_folder_is_the_users(machine):
+    (machine.user_home / "code").mkdir()
+    async with await clew.create_session("~/code", home="~/.clew", env=machine.env) as session:
+        await session.prompt("hi")
+        assert session.journal.header.cwd == str(machine.user_home / "code")
+    assert len(machine.journals) == 1
+
+
+def test_a_cost_limit_that_can_never_be_reached_is_named(machine):
+    machine.configure(extra="[limits]\nmax_cost = 1")
+    assert "limits.max_cost cannot count test/m" in machine.run("-p", "hi").stderr
+
+
+async def test_the_permission_mode_holds_in_the_next_session_of_a_process(machine):
+    host = Host(
+        await machine.session(), lambda journal: machine.session(journal=journal), Home(machine.home), machine.work
+    )
+    await host.session.commands.call("permissions", mode="read-only")
+    await host.new()
+    async with host.session as session:
+        assert (await session.commands.call("status")).permissions == "read-only"

@@ -163,3 +163,7 @@ async def test_settings_that_cannot_take_a_default_model_are_left_alone(session,
     with pytest.raises(ClewError, match='Put model = "test/m"'):
         await session.commands.call("model", default=True)
     assert config.read_text() == text
+
+
+async def test_a_switch_to_a_vendor_without_a_key_says_so(session):
+    assert "clew login anthropic" in str(await session.commands.call("model", name="anthropic"))

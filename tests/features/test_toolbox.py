@@ -197,7 +197,7 @@ async def test_a_goal_goes_on_across_a_compaction(machine, provider):
 async def test_all_that_will_instruct_a_later_turn_is_shown_in_full(machine):
     text = "\n".join(["Filler."] * 450 + ["The middle."] + ["Filler."] * 450)
     entries = "".join(f"# pitfall: {n}\n{line}\n" for n, line in enumerate(text.splitlines()))
-    async with await machine.session() as session:
+    async with await machine.session(allow=["cron"]) as session:
         await succeeds(session, "memory", action="write", path="global/a.md", content=text)
         await succeeds(session, "knowledge", action="import", markdown=entries)
         await succeeds(session, "cron", prompt=text, after=1000)
@@ -216,7 +216,7 @@ async def test_a_skill_added_or_removed_in_a_session_counts_at_once_and_leaves_t
         assert "Do it late." in (await session.commands.call("skill:late")).text
         late.unlink()
         assert "no skill named" in await fails(session, "skill", name="late")
-        with pytest.raises(ClewError, match="no skill named"):
+        with pytest.raises(ClewError, match="no command named"):
             await session.commands.call("skill:late")
     first, second = provider.requests
     assert (first.system, first.body["tools"]) == (second.system, second.body["tools"])

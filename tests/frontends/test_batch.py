@@ -281,5 +281,5 @@ async def test_a_fleet_without_its_extra_says_what_to_install(machine, monkeypat
     monkeypatch.setenv("CLEW_HOME", str(machine.home))
     monkeypatch.setitem(sys.modules, "temporalio", None)
 
-    with pytest.raises(ClewError, match=r"clew-agent\[fleet\]"):
+    with pytest.raises(ClewError, match=r"install .\.\[fleet\]"):
         await work(parse(["worker", "--temporal", machine.provider.url.removeprefix("http://")]))

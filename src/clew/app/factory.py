@@ -27,7 +27,7 @@ from clew.journal.journal import Journal
 from clew.schema.asker import Answer, Asker, Question
 from clew.schema.events import Notice
 from clew.schema.failures import ClewError
-from clew.schema.models import Model, ThinkingLevel
+from clew.schema.models import Model, Prices, ThinkingLevel
 from clew.schema.stream import StreamFn
 from clew.schema.tools import Tool
 from clew.workspace.paths import unnameable
@@ -70,8 +70,8 @@ async def create_session(
     async with AsyncExitStack() as resources:
         if journal:
             resources.callback(journal.close)
-        cwd = _workspace(cwd)
-        folder = Home(home or _temporary_home(resources))
+        cwd = _workspace(expand(str(cwd), env))
+        folder = Home(expand(str(home), env) if home else _temporary_home(resources))
         sources = Sources((folder.path,) if home else ())
         if project:
             sources = await find_sources(cwd, folder, expand("~", env), asker, trust, notices.append)
@@ -105,6 +105,8 @@ async def create_session(
         if session.model.base_url.startswith("https:"):
             notices += models.client.transport.authorities.problems
 
+        if settings.limits.max_cost and model is not NO_MODEL and session.model.prices == Prices():
+            notices.append(f"limits.max_cost cannot count {session.model.name}. Give it `prices`, or set max_steps.")
         policy = sandbox_policy(cwd, folder, settings.sandbox, env)
         policy = replace(policy, network=allow_network or policy.network, secret_env=models.key_variables)
         rules = replace(settings.permissions, mode=permissions or settings.permissions.mode)

@@ -49,6 +49,10 @@ class Host:
 
     async def switch(self, journal: Journal) -> None:
         session = await self._start(journal)
+        if "status" in session.commands:  # the mode holds until Clew exits
+            old, new = [(await each.commands.call("status")).permissions for each in (self.session, session)]
+            if old != new:
+                await session.commands.call("permissions", mode=old)
         await self.session.close()
         self.session = session
         for listener in self._listeners:

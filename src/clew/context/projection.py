@@ -171,6 +171,13 @@ def message_of(entry: Entry) -> Message | None:
     return None
 
 
+def shown_message(entry: Entry) -> Message | None:
+    """For a person, to whom a compaction is a message in its own place."""
+    if isinstance(entry, Compaction):
+        return CompactionSummary(entry.summary, entry.tokens_before, entry.ms)
+    return message_of(entry)
+
+
 def _edited(message: Message, edit: ContextEdit) -> Message | None:
     if edit.replacement is None:
         return None

@@ -3,6 +3,7 @@
 import os
 import re
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,16 @@ def users_environment() -> dict[str, str]:
     if env.get("LC_CTYPE") == "C.UTF-8" and not env.get("LANG", "C").lower().endswith(("utf-8", "utf8")):
         del env["LC_CTYPE"]
     return env
+
+
+def allow_open_files(count: int) -> None:
+    """For a process with many sessions. The usual soft limit is 1,024 or 256."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        wanted = count if hard == resource.RLIM_INFINITY else min(hard, count)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def chosen_journal(options: Namespace) -> Journal:

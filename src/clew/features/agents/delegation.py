@@ -37,6 +37,9 @@ class Task(Struct, frozen=True):
     minutes: Minutes = 120
 
 
+Run = Callable[[Task, Invocation], Awaitable[ToolResult]]
+
+
 class Outcome(Struct, frozen=True):
     value: Any  # the last message, or the value that fits the schema
     merged: str = ""  # what became of a worktree's changes
@@ -67,19 +70,19 @@ async def delegate(api: ExtensionAPI, task: Task, tally: Tally, call_id: str, re
         return Outcome(value, await child.worktree.merge(call_id) if child.worktree else "")
 
 
-async def require_leave(api: ExtensionAPI, task: Task, call_id: str) -> None:
-    """For another tool that starts a sub-agent. Rules and hooks see a call of this one, and may object."""
+async def call_as_agent(api: ExtensionAPI, task: Task, call_id: str, run: Run | None = None) -> None:
+    """For another tool that starts a sub-agent, by `run` or afterwards. Rules and hooks see a call of this one."""
 
     async def admit(task: Task, call: Invocation) -> ToolResult:
         return ToolResult.of("It may start.")
 
     gate = copy(api.caller.gate)
-    gate.tools = {"agent": _agent_tool("", admit)}
+    gate.tools = {"agent": _agent_tool("", run or admit)}
     if (result := await gate.call(call_id, "agent", msgspec.to_builtins(task))).is_error:
         raise ClewError(text_of(result.content))
 
 
-def _agent_tool(description: str, run: Callable[[Task, Invocation], Awaitable[ToolResult]]) -> Tool[Task]:
+def _agent_tool(description: str, run: Run) -> Tool[Task]:
     return Tool("agent", description, Task, run, "delegate", lambda _: Access())
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from clew.agent.session import AgentSession
 from clew.context.estimate import count_images
 from clew.extension.api import ExtensionAPI
 from clew.schema.commands import Arguments
@@ -32,7 +31,7 @@ class Choice(Struct, frozen=True, omit_defaults=True):
     model: str
     thinking: ThinkingLevel
     saved: bool = False  # as the default
-    notes: list[str] = []  # what the model means for the history so far
+    notes: list[str] = []  # what stands in the model's way
 
     def __str__(self) -> str:
         line = f"{self.model}, thinking {self.thinking}" + ". New sessions start with this model." * self.saved
@@ -71,7 +70,7 @@ def install(api: ExtensionAPI) -> None:
             from clew.features.conversation.default_model import save
 
             save(api.home / "config.toml", session.model.name)
-        return replace(choice(), saved=arguments.default, notes=list(_consequences(session)))
+        return replace(choice(), saved=arguments.default, notes=list(_consequences(api)))
 
     async def mind_images(prompt: MessageEntry) -> None:
         if count_images(prompt.message) and not (session.model.images or api.hooks.route):
@@ -102,7 +101,10 @@ def install(api: ExtensionAPI) -> None:
         return Granted(api.permissions.mode, sandbox, [str(rule) for rule in api.permissions.rules])
 
 
-def _consequences(session: AgentSession) -> Iterator[str]:
+def _consequences(api: ExtensionAPI) -> Iterator[str]:
+    session = api.session
+    if not api.models.is_usable(provider := session.model.provider):
+        yield f"There is no key for {provider} yet. `clew login {provider}` stores one."
     if (gauge := session.gauge).tokens > gauge.window:
         way = "The next prompt compacts it first." if session.compactor.settings.enabled else "Compact it first."
         yield f"The history has {gauge.tokens:,} tokens, and this model takes {gauge.window:,}. {way}"

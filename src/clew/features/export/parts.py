@@ -5,9 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from clew.context.projection import message_of
+from clew.context.projection import shown_message
 from clew.journal.journal import Journal
-from clew.schema.entries import Compaction, Entry
 from clew.schema.messages import (
     AssistantMessage,
     BashExecution,
@@ -42,18 +41,12 @@ def parts_of(journal: Journal) -> Iterator[Part]:
     """The journal is read backwards for the ids and then forwards, so that one entry is in memory at a time."""
     plan, room = [], FORMATTED
     for entry in journal.walk("message", "custom_message", "compaction", "branch_summary"):
-        message = _message(entry)
+        message = shown_message(entry)
         size = len(message.text) if isinstance(message, AssistantMessage) else len(getattr(message, "summary", ""))
         plan.append((entry.id, size <= room))
         room -= size if size <= room else 0
     for entry_id, formatted in reversed(plan):
-        yield from _parts(_message(journal.get(entry_id)), "markdown" if formatted else "text")
-
-
-def _message(entry: Entry) -> Message | None:
-    if isinstance(entry, Compaction):
-        return CompactionSummary(entry.summary, entry.tokens_before, entry.ms)
-    return message_of(entry)
+        yield from _parts(shown_message(journal.get(entry_id)), "markdown" if formatted else "text")
 
 
 def _parts(message: Message | None, prose: Literal["markdown", "text"]) -> Iterator[Part]:

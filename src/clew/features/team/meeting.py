@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from clew.agent.structured import answer, finished
 from clew.extension.api import ExtensionAPI
 from clew.extension.tally import Tally
-from clew.features.agents.delegation import Minutes, Task, require_leave
+from clew.features.agents.delegation import Minutes, Task, call_as_agent
 from clew.features.agents.profiles import Profile, Profiles
 from clew.journal.journal import Journal
 from clew.schema.failures import ClewError
@@ -74,7 +74,7 @@ class _Meeting:
         agenda, parts = self._agenda, []
         for number, who in enumerate(agenda.participants, 1):
             task = Task(f"{agenda.topic}\n{who.role}".strip(), who.type, who.model, minutes=agenda.minutes)
-            await require_leave(self._api, task, f"{self._call.id}/agent{number}")
+            await call_as_agent(self._api, task, f"{self._call.id}/agent{number}")
         try:
             async with asyncio.timeout(agenda.minutes * 60):
                 parts.append(await self._talk())

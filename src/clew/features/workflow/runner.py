@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from copy import copy
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,12 +12,11 @@ from clew.extension.api import ExtensionAPI
 from clew.extension.interpreter import Script, ScriptLimits
 from clew.extension.script_tools import ScriptTools
 from clew.extension.tally import Tally
-from clew.features.agents.delegation import Task, delegate
+from clew.features.agents.delegation import Task, call_as_agent, delegate
 from clew.features.workflow.ledger import Ledger, Run, runs
 from clew.features.workflow.library import listing, source_of
 from clew.schema.arguments import validate
 from clew.schema.failures import ClewError
-from clew.schema.messages import text_of
 from clew.schema.tools import Access, Invocation, Tool, ToolResult
 
 _DESCRIPTION = """Run a workflow by name, or a script in confined Python, and get its last value. A script has `args`, \
@@ -99,15 +97,12 @@ class _Execution:
             values.append((outcome := await delegate(self._api, task, self._tally, call.id, self._report)).value)
             return ToolResult.of(str(outcome))
 
-        # Rules and hooks see a call of the agent tool, which here has this run's budget and gives a value.
-        gate = copy(self._api.caller.gate)
-        gate.tools = {"agent": Tool("agent", "", Task, run, "delegate", lambda _: Access())}
-        result = await gate.call(f"{self._call.id}/agent{self._started}", "agent", msgspec.to_builtins(task))
-        if result.is_error or not values:
-            error = ClewError(text_of(result.content))
+        try:
+            await call_as_agent(self._api, task, f"{self._call.id}/agent{self._started}", run)
+        except ClewError as error:
             if self._tally.overrun:
                 self._script.stop(error)
-            raise error
+            raise
         self._finished += 1
         self._report("")
         return values[0]

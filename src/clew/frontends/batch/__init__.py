@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 from argparse import Namespace
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, closing, suppress
@@ -23,7 +22,7 @@ from clew.frontends.batch.predictions import write_predictions
 from clew.frontends.batch.report import Report
 from clew.frontends.batch.results import Results
 from clew.frontends.batch.task_file import TaskFile
-from clew.frontends.launch import start_session, users_environment
+from clew.frontends.launch import allow_open_files, start_session, users_environment
 from clew.frontends.printing import on_signals
 from clew.schema.failures import ClewError
 from clew.workspace.files import explained
@@ -88,9 +87,7 @@ async def _read(path: Path, done: set[str], place: Place, scratch: Path) -> Task
 
 
 def _sessions(options: Namespace) -> Sessions:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
+    allow_open_files(_DESCRIPTORS)
     sessions = Sessions(partial(start_session, options), users_environment(), trust=options.trust)
     with explained("write", sessions.home.path):
         for folder in (sessions.home.path, sessions.home.path / "batches"):
@@ -101,7 +98,7 @@ def _sessions(options: Namespace) -> Sessions:
 
 def _fleet(module: str) -> ModuleType:
     if not find_spec("temporalio"):
-        raise ClewError("A fleet needs Temporal's library.", "Install it: pip install 'clew-agent[fleet]'")
+        raise ClewError("A fleet needs Temporal's library.", "In Clew's repository, run: uv tool install '.[fleet]'")
     return import_module(f"clew.frontends.batch.fleet.{module}")
 
 

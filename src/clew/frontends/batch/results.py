@@ -14,6 +14,7 @@ from clew.schema.failures import ClewError
 from clew.schema.text import parse_json
 from clew.workspace.files import explained, status_of
 
+MAX_LINE = 1 << 30  # above what the largest patch takes
 _OPENING = b'{"id":'
 
 
@@ -36,7 +37,9 @@ class Results:
         """Read to its end, it also mends a last line that a crash cut short."""
         self._file.seek(0)
         line = b"\n"
-        for number, line in enumerate(self._file, 1):
+        for number, line in enumerate(iter(lambda: self._file.readline(MAX_LINE + 1), b""), 1):
+            if len(line) > MAX_LINE:
+                raise ClewError(f"Line {number} of {self._path} is over {MAX_LINE >> 30} GB.", "Choose another --out.")
             if not (text := line.removeprefix(codecs.BOM_UTF8).strip()):
                 continue
             try:

@@ -1,12 +1,10 @@
 """`clew serve`: sessions over REST, and a web page that uses them."""
 
 import os
-import resource
 import signal
 import socket
 import sys
 from argparse import Namespace
-from contextlib import suppress
 from ipaddress import ip_address
 from urllib.parse import quote
 
@@ -14,13 +12,14 @@ import uvicorn
 
 from clew.app.home import Home
 from clew.frontends import console
+from clew.frontends.launch import allow_open_files
 from clew.frontends.server.guard import Guard
 from clew.frontends.server.routes import application
 from clew.frontends.server.sessions import Sessions
 from clew.frontends.server.token import load_token
 from clew.schema.failures import ClewError
 
-_OPEN_FILES = 10_240  # an open session holds several, and the usual soft limit is 1,024 or 256
+_OPEN_FILES = 10_240  # an open session holds several
 
 
 class _Server(uvicorn.Server):
@@ -44,10 +43,7 @@ async def run(options: Namespace) -> int:
         sessions = Sessions(options, home)
         server = _Server(Guard(application(sessions), token, names, exposed), sessions)
 
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(OSError, ValueError):
-            wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        allow_open_files(_OPEN_FILES)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda *_: setattr(server, "should_exit", True))

@@ -153,7 +153,7 @@ class Decoder(ABC):
         prices = (prompt > LONG_PROMPT and self.model.long_prices) or self.model.prices
         counts = (max(prompt - read - written, 0), output, read, written)
         rates = (prices.input, prices.output, prices.cache_read, prices.cache_write)
-        costs = [tokens * rate / 1e6 for tokens, rate in zip(counts, rates, strict=True)]
+        costs = [count * rate / 1e6 for count, rate in zip(counts, rates, strict=True)]
         self.usage = Usage(*counts, sum(counts), Cost(*costs, sum(costs)), reasoning or None)  # type: ignore[call-arg]
 
     def _events(self) -> list[BlockEvent]:
