@@ -31,6 +31,10 @@ class Host:
         """To a copy of the path to an entry. A session that is not saved gets a copy that is not."""
         await self._carry_over(self.session.journal.branched_session(self._root, leaf))
 
+    async def enter_copy(self, path: str) -> None:
+        """To what the `fork` command has made."""
+        await self._carry_over(Journal.open(Path(path)))
+
     @property
     def _root(self) -> Path | None:
         return self._home.sessions if self.session.journal.path else None
@@ -42,14 +46,14 @@ class Host:
         self.session.model, self.session.thinking = old.model, old.thinking
 
     async def resume(self, reference: str) -> None:
-        """Takes a path or an id, such as the one that the `fork` command returns."""
+        """Takes a path or an id."""
         path = find_session(self._home.sessions, reference)
         if path.resolve() != self.session.journal.path:
             await self.switch(Journal.open(path))
 
     async def switch(self, journal: Journal) -> None:
         session = await self._start(journal)
-        if "status" in session.commands:  # the mode holds until Clew exits
+        if "status" in session.commands:  # a stricter mode that the user chose must not lapse
             old, new = [(await each.commands.call("status")).permissions for each in (self.session, session)]
             if old != new:
                 await session.commands.call("permissions", mode=old)

@@ -46,6 +46,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def shorten(text: str, limit: int) -> str:
     """Keeps the start and the end of a long text, and says how much is left out between them."""
     if len(text) <= limit:

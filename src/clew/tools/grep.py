@@ -9,7 +9,7 @@ from pathlib import Path
 
 from clew.schema.failures import ClewError
 from clew.schema.record import Record
-from clew.schema.text import well_formed
+from clew.schema.text import counted, well_formed
 from clew.schema.tools import MAX_LINES, Access, Invocation, Tool, ToolResult
 from clew.tools.desk import Desk, require_positive
 from clew.tools.listing import Listing, shown
@@ -89,7 +89,7 @@ async def _note_hidden(folder: Path, left_out: Callable[[str], bool], listing: L
                 listing.notes.append("Left out any files that the permissions keep secret.")
                 return
     if count := sum(map(left_out, files)):
-        listing.notes.append(f"Left out {count} file{'s' * (count > 1)} that may hold secrets.")
+        listing.notes.append(f"Left out {counted(count, 'file')} that may hold secrets.")
 
 
 def _drop_stray_context(found: list[Line], context: int) -> None:

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from itertools import islice, zip_longest
 
 from clew.schema.failures import ClewError
-from clew.schema.text import shorten, well_formed
+from clew.schema.text import counted, shorten, well_formed
 from clew.workspace.blocks import Blocks, Excerpt
 from clew.workspace.diffs import shared_length
 from clew.workspace.lines import skip_lines
@@ -81,4 +81,4 @@ def _difference(real: list[str], wanted: list[str], first: int) -> str:
 def _indent(line: str) -> str:
     indent = line[: len(line) - len(line.lstrip())]
     counts = (("tab", indent.count("\t")), ("space", len(indent) - indent.count("\t")))
-    return " and ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts if count) or "nothing"
+    return " and ".join(counted(count, name) for name, count in counts if count) or "nothing"

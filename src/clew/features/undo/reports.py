@@ -5,7 +5,8 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 
-from clew.features.undo.results import Action, FileChange, counted, first_few
+from clew.features.undo.results import Action, FileChange, first_few
+from clew.schema.text import counted
 from clew.workspace.diffs import line_counts, unified_diff
 from clew.workspace.snapshots.git import Head
 from clew.workspace.snapshots.items import Change, Item, by_path, gap_of, is_file, is_folder

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from clew.schema.text import counted
+
 Action = Literal["create", "delete", "modify", "conflict"]
 
 _LISTED = 200
@@ -66,10 +68,6 @@ class Diff(Struct, frozen=True):
     def __str__(self) -> str:
         lines = [*(_listing(self.files) or ["No file was changed."]), *self.notes]
         return "\n".join([*lines, "", self.patch]).rstrip("\n")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def first_few(names: list[str], total: int) -> str:

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from clew.features.undo import routes
 from clew.features.undo.reports import Reporter
-from clew.features.undo.results import Diff, FileChange, Moved, Redone, Undone, counted, first_few
+from clew.features.undo.results import Diff, FileChange, Moved, Redone, Undone, first_few
 from clew.features.undo.routes import Leg, Route
 from clew.features.undo.transaction import UNCHANGED, commit, failing, repair
 from clew.features.undo.vault import VERSION, Mark, Vault
 from clew.schema.failures import ClewError
-from clew.schema.text import well_formed
+from clew.schema.text import counted, well_formed
 from clew.workspace.snapshots.discards import Discards
 from clew.workspace.snapshots.items import Change, backwards, by_path, gap_of
 from clew.workspace.snapshots.log import HeadMoved, LeftOut, Log

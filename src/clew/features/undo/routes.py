@@ -5,13 +5,13 @@ from itertools import islice, takewhile
 
 from msgspec import Struct
 
-from clew.features.undo.results import counted
 from clew.features.undo.vault import MARK, Mark
 from clew.journal.directory import is_inherited
 from clew.journal.journal import CURSOR, Journal
 from clew.schema.entries import Compaction, Entry, MessageEntry
 from clew.schema.failures import ClewError
 from clew.schema.messages import ToolResultMessage, UserMessage, text_of
+from clew.schema.text import counted
 
 
 class Leg(Struct, frozen=True):

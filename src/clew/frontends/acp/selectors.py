@@ -7,14 +7,9 @@ from acp import schema
 from clew.agent.session import AgentSession
 from clew.schema.failures import ClewError
 from clew.schema.models import THINKING_LEVELS, Model
+from clew.workspace.permissions.settings import MODES
 
-_MODES = {
-    "plan": "Changes nothing until you approve a plan",
-    "read-only": "Changes nothing",
-    "ask": "Asks before each change and command",
-    "workspace": "Changes this folder freely, and runs commands in the sandbox",
-    "full": "Does anything, with no sandbox",
-}
+_MODES = {"plan": "Changes nothing until you approve a plan", **MODES}
 
 
 def _offered(session: AgentSession) -> list[str]:

@@ -7,15 +7,12 @@ from typing import Any
 from clew.frontends.progress import subject
 from clew.frontends.terminal.cells import Row, clip, width_of, wrap
 from clew.frontends.terminal.transcript import Call
+from clew.schema.text import counted
 
 _DIFF_LINES, _NEW_FILE_LINES, _OUTPUT_LINES = 40, 8, 4
 _LISTINGS = ("read", "grep", "find", "ls")
 _TODO_LOOKS = {"done": ("good", "✓ ", "dim"), "in_progress": ("accent", "▸ ", "bold"), "pending": ("dim", "○ ", "")}
 _GUTTER: Row = [("dim", "  │ ")]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def duration(seconds: float) -> str:

@@ -21,13 +21,7 @@ from clew.schema.entries import MessageEntry
 from clew.schema.failures import ClewError
 from clew.schema.messages import AssistantMessage
 from clew.schema.models import THINKING_LEVELS
-
-_MODES = {
-    "read-only": "nothing can be changed",
-    "ask": "asks before each change and command",
-    "workspace": "changes this folder freely, in the sandbox",
-    "full": "anything, with no sandbox",
-}
+from clew.workspace.permissions.settings import MODES
 
 
 class TerminalCommands:
@@ -102,7 +96,7 @@ class TerminalCommands:
         if arguments:
             return granted
         self._window.show(Result(granted))
-        items = (Item(mode, mode, about) for mode, about in _MODES.items())
+        items = (Item(mode, mode, about) for mode, about in MODES.items())
         return await self._choose("permissions", "mode", Picker("Permissions", items, granted.mode))
 
     async def _help(self, arguments: Arguments) -> Sheet:

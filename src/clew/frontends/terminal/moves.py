@@ -1,6 +1,7 @@
 """Undo and the other moves through a session, each shown before it is made."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -61,12 +62,7 @@ class Moves:
 
     async def fork(self, **arguments: Any) -> None:
         forked = await self._view.call("fork", **arguments)
-        host, original = self._view.host, self._view.host.session
-
-        async def enter() -> None:
-            await host.resume(forked.path)
-            host.session.model, host.session.thinking = original.model, original.thinking
-
+        enter = partial(self._view.host.enter_copy, forked.path)
         await self._view.switch(enter, "This is now a copy. /resume has the original.", last=_REMINDER)
         self._window.composer.offer(forked.prompt or "")
 

@@ -9,6 +9,7 @@ from clew.frontends.terminal import calls
 from clew.frontends.terminal.cells import Row, paragraphs, wrap
 from clew.frontends.terminal.transcript import Block, Call, Compacted, Note, Prose, Result, Said, Thought
 from clew.schema.asker import Question
+from clew.schema.text import counted
 
 if TYPE_CHECKING:
     from clew.frontends.terminal.markdown import Markdown
@@ -108,7 +109,7 @@ def _said(said: Said, width: int) -> Iterator[Row]:
     lines = said.text.strip("\n").split("\n")
     if len(lines) > _PROMPT_LINES:
         lines[12:-4] = [f"… {len(lines) - 16:,} more lines"]
-    lines += [f"[{calls.counted(said.images, 'image')}]"] * bool(said.images)
+    lines += [f"[{counted(said.images, 'image')}]"] * bool(said.images)
     margin, rest = [("own", ""), ("own accent bold", "❯ ")], [("own", ""), ("own", "  ")]
     for line in lines:
         yield from wrap([("own", line[:4000] + "…" * (len(line) > 4000))], width, margin, rest)

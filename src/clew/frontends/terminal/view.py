@@ -31,9 +31,7 @@ class SessionView:
     async def switch(self, move: Callable[[], Awaitable[None]], news: str, last: int = _REPLAYED) -> None:
         if self.host.session.busy:
             raise ClewError("The model is still working.", "Wait for it, or press Esc.", code="busy")
-        mode = (await self.call("status")).permissions
         await move()
-        await self.call("permissions", mode=mode)  # a stricter one that the user chose must not lapse
         await self.arrive(last)
         self.window.show(Note(news, "quiet"))
 

@@ -5,6 +5,12 @@ from typing import Literal
 from msgspec import Struct
 
 Mode = Literal["read-only", "ask", "workspace", "full"]
+MODES = {
+    "read-only": "Changes nothing",
+    "ask": "Asks before each change and command",
+    "workspace": "Changes this folder freely, and runs commands in the sandbox",
+    "full": "Does anything, with no sandbox",
+}
 
 
 class PermissionSettings(Struct, frozen=True, forbid_unknown_fields=True):
