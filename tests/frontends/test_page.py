@@ -233,6 +233,16 @@ def test_the_model_is_switched_the_history_compacted_and_a_fork_entered(page, ma
     assert machine.provider.requests[-1].model == "small"
 
 
+def test_a_template_is_offered_as_soon_as_it_is_saved(page, machine):
+    page.get_by_label("Prompt").fill("/")
+    expect(page.locator("#suggestions")).to_contain_text("/undo")
+    (machine.home / "prompts").mkdir()
+    (machine.home / "prompts" / "audit.md").write_text("Audit it.")
+    page.get_by_label("Prompt").fill("")
+    page.get_by_label("Prompt").fill("/")
+    expect(page.locator("#suggestions")).to_contain_text("/audit")
+
+
 def test_the_page_catches_up_after_a_restart(page, server, machine):
     turn(page, "before")
     server.process.kill()

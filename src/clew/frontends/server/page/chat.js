@@ -112,8 +112,8 @@ export class Chat {
   #block(block) {
     if (block.type === "text") return h("div.prose", markdown(block.text));
     if (block.type === "thinking") return block.thinking.trim() && folded("Thinking", markdown(block.thinking));
-    const { command, pattern, path, action, name, query, url, prompt } = block.arguments;
-    const subject = [command, pattern, path, action, name, query, url, prompt].filter((each) => typeof each === "string").join(" ");
+    const telling = ["name", "action", "command", "pattern", "query", "symbol", "path", "url", "topic", "prompt"];
+    const subject = telling.map((key) => block.arguments[key]).filter((each) => typeof each === "string").join(" ");
     const given = Object.entries(block.arguments).map(([key, value]) => `${key}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
     const saysAll = given.length === 1 && /^.{1,40}$/.test(subject);
     const summary = h("summary", h("b", block.name), h("span", subject.slice(0, 300)));

@@ -41,7 +41,7 @@ export function setUpComposer({ commands, send, stop }) {
     box.style.height = "auto";
     box.style.height = `${box.scrollHeight}px`;
     const typed = box.value;
-    const known = /^\/\S*$/.test(typed) ? await commands() : [];
+    const known = /^\/\S*$/.test(typed) ? await commands(typed) : [];
     const fitting = known.filter(({ name }) => name.startsWith(typed.slice(1)));
     if (typed === box.value) suggest(fitting.sort((a, b) => a.name.localeCompare(b.name)));
   };

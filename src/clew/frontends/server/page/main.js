@@ -92,7 +92,7 @@ async function send(text, images) {
 }
 
 setUpComposer({
-  commands: async () => (await needSession()).commands(),
+  commands: async (typed) => (await needSession()).commands(typed),
   send,
   stop: () => session?.stop(),
 });

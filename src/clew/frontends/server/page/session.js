@@ -36,8 +36,10 @@ export class Session {
     return call(this.path + suffix, undefined, this.#leaving.signal);
   }
 
-  async commands() {
-    return (this.#commands ??= (await this.#get("/commands")).commands);
+  /** Asked anew as each line begins, since a skill or template may have been added. */
+  async commands(typed) {
+    if (typed === "/" || !this.#commands) this.#commands = (await this.#get("/commands")).commands;
+    return this.#commands;
   }
 
   /** Returns whether the line was a prompt. */
