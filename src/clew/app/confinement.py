@@ -11,7 +11,7 @@ from clew.agent.session import AgentSession
 from clew.agent.warden import Warden
 from clew.app.home import Home, expand
 from clew.app.settings import SandboxSettings
-from clew.schema.events import Notice
+from clew.schema.events import Event, Notice, called_tool
 from clew.schema.tools import Tool
 from clew.tools.file_tools import file_tools
 from clew.tools.shell_tools import shell_tools
@@ -63,6 +63,7 @@ class Confinement:
         notify = self._notifier("permission")
         warden = Warden(self.permissions, self.shell, asker=lambda: session.asker, notify=notify, remember=self._keep)
         session.gate.permit = warden.permit
+        session.subscribe(self._watch)
 
     def shell_in(self, cwd: Path) -> Shell:
         def policy() -> Policy | None:
@@ -77,6 +78,10 @@ class Confinement:
 
     def tools_for(self, shell: Shell, is_secret: Callable[[Path], bool]) -> list[Tool[Any]]:
         return [*file_tools(shell.cwd, backups=self._home.path / "backups", hidden=is_secret), *shell_tools(shell)]
+
+    def _watch(self, event: Event) -> None:
+        if called_tool(event) == "bash":
+            self.shell.anticipate()
 
     def _notifier(self, kind: str) -> Callable[[str], None]:
         return lambda text: self._session.listeners.post(Notice(kind, text))

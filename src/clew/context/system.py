@@ -30,8 +30,9 @@ def difference(
     old_sections, old_tools = (current.sections or {}, current.tools_added or []) if current else ({}, [])
     changed: dict[str, str | None] = {name: None for name in old_sections if name not in sections}
     changed |= {name: text for name, text in sections.items() if old_sections.get(name) != text}
-    added = [tool for tool in tools if tool not in old_tools]
-    removed = [ToolName(tool.name) for tool in old_tools if tool not in tools]
+    before, now = ({tool.name: tool for tool in each} for each in (old_tools, tools))
+    added = [tool for tool in tools if before.get(tool.name) != tool]
+    removed = [ToolName(tool.name) for tool in old_tools if now.get(tool.name) != tool]
     if not (changed or added or removed):
         return None
     return SystemMessage("", now_ms(), changed or None, added or None, removed or None)

@@ -6,7 +6,7 @@ from clew.schema.entries import Entry
 from clew.schema.messages import AssistantMessage, Message, ToolResultMessage, Usage
 from clew.schema.models import ThinkingLevel
 from clew.schema.record import Record
-from clew.schema.stream import BlockEvent
+from clew.schema.stream import BlockEvent, CallStart
 from clew.schema.tools import ToolResult
 
 CompactionReason = Literal["manual", "threshold", "overflow"]
@@ -159,3 +159,10 @@ Event = (
     | ThinkingLevelChanged
     | Notice
 )
+
+
+def called_tool(event: Event) -> str:
+    """The tool's name if the event is the start of a call in a reply, and else nothing."""
+    if type(event) is MessageUpdate and type(call := event.assistant_message_event) is CallStart:
+        return call.tool_name
+    return ""

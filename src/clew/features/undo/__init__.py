@@ -1,5 +1,6 @@
 """Undo, redo, moves in the session tree and diffs. Only this module and `results` are loaded at start-up."""
 
+import asyncio
 import os
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import cached_property
@@ -11,9 +12,8 @@ from clew.agent.hooks import Call
 from clew.extension.api import ExtensionAPI
 from clew.features.undo.results import Diff, Moved, Redone, Undone
 from clew.schema.commands import Arguments
-from clew.schema.events import Event, MessageUpdate
+from clew.schema.events import Event, called_tool
 from clew.schema.failures import ClewError
-from clew.schema.stream import CallStart
 from clew.workspace.snapshots.limits import Limits
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ class _Undo:
     def __init__(self, api: ExtensionAPI) -> None:
         self._api, self._limits = api, api.settings(Limits)
         self._recording: Recording | None = None
+        self._loading: asyncio.Handle | None = None
 
     @cached_property
     def rewinder(self) -> "Rewinder":
@@ -91,10 +92,12 @@ class _Undo:
 
     def watch(self, event: Event) -> None:
         """Starts the snapshot while the rest of a command is still streaming."""
-        if type(event) is MessageUpdate and type(call := event.assistant_message_event) is CallStart:
-            tool = self._api.session.gate.tools.get(call.tool_name)
-            if tool and tool.effect == "execute" and self._can_write():
-                self._turn().anticipate()
+        tool = self._api.session.gate.tools.get(called_tool(event))
+        if tool and tool.effect == "execute" and self._can_write():
+            if self._recording:
+                self._recording.anticipate()
+            elif not self._loading:  # not at once, so that the sandbox starts while the recorder loads
+                self._loading = asyncio.get_running_loop().call_soon(lambda: self._turn().anticipate())
 
     def around(self, call: Call) -> AbstractAsyncContextManager[object]:
         if call.tool.effect == "read" or not self._can_write():
@@ -104,7 +107,9 @@ class _Undo:
         return self._turn().write(call.access.writes)
 
     async def end_turn(self, *prompt: object) -> None:
-        recording, self._recording = self._recording, None
+        if self._loading:
+            self._loading.cancel()
+        recording, self._recording, self._loading = self._recording, None, None
         if recording:
             await recording.finish()
 

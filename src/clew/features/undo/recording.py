@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import cached_property
 
 from clew.features.undo.moves import moves_in
@@ -46,7 +46,7 @@ class Recording:
 
     @asynccontextmanager
     async def command(self, line: str) -> AsyncIterator[None]:
-        async with self._explaining(), self._lock:
+        async with nullcontext() if self._watching else self._explaining(), self._lock:
             if not self._watching:
                 await self._snapshot()
                 self._mark()

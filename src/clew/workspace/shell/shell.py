@@ -45,6 +45,7 @@ class Shell:
         self.jobs: dict[int, Job] = {}  # the commands that outlived their call, by the number that the model knows
         self._env, self._policy, self._output_dir, self._notify = env, policy, output_dir, notify
         self._live: dict[Job, asyncio.Task[None]] = {}
+        self._warming: asyncio.Task[str | None] | None = None
 
     @property
     def running(self) -> bool:
@@ -54,6 +55,12 @@ class Shell:
     async def backend(self) -> str | None:
         """The name of the sandbox that works on this machine."""
         return await self._pool.backend(self._policy() or Policy(self.cwd))
+
+    def anticipate(self) -> None:
+        """Starts the first sandbox ahead of its command, which will meet any fault again."""
+        if not self._warming and self._policy():
+            self._warming = asyncio.create_task(self.backend())
+            self._warming.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def start(self, command: str, *, network: bool = False, unsandboxed: bool = False) -> Job:
         """Starts a command under the present policy. The caller has the user's leave for what it lifts."""
@@ -99,6 +106,8 @@ class Shell:
 
     async def close(self) -> None:
         try:
+            if self._warming and self._warming.cancel():
+                await asyncio.wait([self._warming])
             await self.stop_all()
         finally:
             if pool := self.__dict__.pop("_pool", None):

@@ -57,6 +57,11 @@ def collect() -> dict[int, int]:
 
 def survivors(leaders: dict[int, int]) -> set[int]:
     """The commands that still have a process."""
+    try:
+        if LINUX:  # each would descend from this one, and most commands leave none
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return set()
     marked = {_command_of(child) for child in _children(os.getpid())}
     return {command for command, leader in leaders.items() if command in marked or _send([-leader], 0)}
 
