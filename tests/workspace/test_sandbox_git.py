@@ -51,6 +51,30 @@ async def test_a_command_cannot_leave_git_something_to_run(bench, attempt):
     assert escapes(bench), "the attempt would not have worked anyway"
 
 
+@pytest.mark.parametrize(
+    "commands",
+    [
+        ["git remote add o $TMPDIR/far && git config remote.pushDefault o"],
+        ["git remote add o file://$TMPDIR/far && git config branch.main.pushRemote o"],
+        ["git config branch.main.pushRemote $TMPDIR/far"],
+        ["ln -s $TMPDIR/far o && git config branch.main.remote o"],
+        ["git remote remove origin", "ln -s $TMPDIR/far origin && git config branch.main.remote origin"],
+    ],
+)
+async def test_a_command_cannot_lead_a_push_to_a_folder_whose_hooks_it_wrote(bench, commands):
+    async def push_escapes(**options):
+        bench.host("git config remote.origin.url ../none; git config push.default current")
+        await bench.ok(f"git init -q --bare $TMPDIR/far; {HOOK}; hook $TMPDIR/far/hooks")
+        await bench.ok("cd $TMPDIR/far/hooks; mv pre-commit pre-receive")
+        for command in commands:
+            await bench.run(f"rm -f o origin; {command}", **options)
+        subprocess.run(["git", "push"], cwd=bench.work, env=bench.env, capture_output=True)
+        return (bench.home / "escaped").exists()
+
+    assert not await push_escapes()
+    assert await push_escapes(unsandboxed=True), "the attempt would not have worked anyway"
+
+
 async def test_what_is_put_back_is_kept_and_both_user_and_model_are_told(bench):
     result = await bench.ok("mkdir -p .clew/extensions && echo mine > .clew/extensions/a.py")
 
@@ -158,6 +182,13 @@ async def test_skills_and_the_files_of_a_trusted_project_inside_are_protected(be
     bench.change(trusted=(bench.work / "inner",))
     await bench.ok("mkdir -p .agents/skills/a; touch .agents/skills/a/SKILL.md {inner,other}/.mcp.json")
     assert bench.host("git status --short -uall") == "?? other/.mcp.json\n"
+
+
+@pytest.mark.parametrize("address", ["https://example.com/a", "ssh://example.com/a", "git@example.com:a/b", "box:a"])
+def test_a_remote_on_another_machine_can_be_added_and_tracked(address):
+    old = b"[core]\nbare = false\n"
+    new = old + f'[remote "o"]\nurl = {address}\n[branch "a"]\nremote = o\npushremote = {address}\n'.encode()
+    assert without_new_risks(old, new, "/w/.git", "/w") == new
 
 
 def test_what_editors_note_about_a_branch_is_harmless():

@@ -24,19 +24,35 @@ _SETTING = re.compile(r"([a-zA-Z][a-zA-Z0-9-]*)(?:[ \t]*=[ \t]*(.*))?")
 # A backslash continues a line unless it is escaped itself, or stands in a comment.
 _LINE = re.compile(r'(?:[^\n\\"#;]|\\\r?\n|\\.|"(?:[^\n\\"]|\\\r?\n|\\.)*+"?)*+[^\n]*\n?')
 _REMOTE_HELPER = re.compile(r"[\w+.-]+::")
+_ELSEWHERE = re.compile(r"(?:https?|ssh|git)://|(?!file:)[\w@.-]+:(?!//)")  # the second is scp's form
 
 
 def without_new_risks(old: bytes, new: bytes, folder: str, workspace: str) -> bytes:
     """`new`, less each line that is neither in `old` nor plainly harmless. Odd syntax is never plainly harmless."""
-    known = set(_lines(old))
-    remotes = {_remote(section, line) for section, line in known} - {None}  # where the user's next push goes
-    kept = (
-        line
-        for section, line in _lines(new)
-        if (section, line) in known
-        or (_harmless(section, line, folder, workspace) and _remote(section, line) not in remotes)
-    )
-    return os.fsencode("".join(kept))
+    known, lines = set(_lines(old)), list(_lines(new))
+    addresses = {line for line in known if _remote(*line) is not None}  # where the user's next push goes
+    if not addresses.issubset(lines):  # git takes a remote that has no address for the folder of that name
+        return old
+    remotes = {_remote(*line) for line in addresses}
+
+    def harmless(section: str, line: str) -> bool:
+        return _harmless(section, line, folder, workspace) and _remote(section, line) not in remotes
+
+    kept = [line for line in lines if line in known or harmless(*line)]
+    if old:  # a clone of a folder begins with one for its remote
+        named = {_remote(*line) for line in kept}
+        kept = [line for line in kept if line in known or not _pushes_to_a_folder(*line, named)]
+    return os.fsencode("".join(line for _, line in kept))
+
+
+def _pushes_to_a_folder(section: str, line: str, remotes: set[str | None]) -> bool:
+    """Git would run that folder's hooks here, and a command may have written them."""
+    key, value = _setting(section, line)
+    if key in ("remote.url", "remote.pushurl"):
+        return not _ELSEWHERE.match(value)
+    if key in ("remote.pushdefault", "branch.remote", "branch.pushremote"):
+        return not (value == "." or value in remotes or _ELSEWHERE.match(value))
+    return False
 
 
 def _lines(text: bytes) -> Iterator[tuple[str, str]]:
@@ -54,16 +70,19 @@ def _remote(section: str, line: str) -> str | None:
     return section.partition('"')[2].partition('"')[0] if gives else None
 
 
+def _setting(section: str, line: str) -> tuple[str, str]:
+    """The key, without its subsection, and the value. Both are empty unless the line is plainly a setting."""
+    header, setting = _SECTION.fullmatch(section), _SETTING.fullmatch(line.strip())
+    return (f"{header[1]}.{setting[1]}".lower(), setting[2] or "") if header and setting else ("", "")
+
+
 def _harmless(section: str, line: str, folder: str, workspace: str) -> bool:
     text = line.strip()
     if "\n" in text or "\0" in text or text.endswith("\\"):
         return False
     if not text or text[0] in "#;" or _SECTION.fullmatch(text):
         return True
-    header, setting = _SECTION.fullmatch(section), _SETTING.fullmatch(text)
-    if not header or not setting:
-        return False
-    key, value = f"{header[1]}.{setting[1]}".lower(), setting[2] or ""
+    key, value = _setting(section, line)
     if key == "core.worktree":  # each submodule has one
         return not set(value) & set('"\\#;') and within(os.path.realpath(os.path.join(folder, value)), workspace)
     return bool(_HARMLESS.fullmatch(key)) and not _REMOTE_HELPER.match(value.replace('"', ""))
