@@ -28,6 +28,7 @@ from clew.schema.messages import AssistantMessage, Message, UserMessage
 from clew.schema.models import Model, ThinkingLevel
 from clew.schema.stream import Done, StreamFn
 from clew.schema.tools import Tool
+from clew.workspace.permissions import Permissions
 
 
 class Gauge(Struct, frozen=True):
@@ -58,6 +59,7 @@ class AgentSession(Agent):
         )
         self.commands = Commands()
         self.asker: Asker | None = None
+        self.permissions: Permissions | None = None  # those that its gate is under, if any
         self.stays_open = True  # False where the program ends with its last prompt, so that nothing may start another
         self.resources = AsyncExitStack()  # closed with the session
         self.resources.callback(self.journal.close)

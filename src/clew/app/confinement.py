@@ -62,7 +62,7 @@ class Confinement:
         self.shell = self.shell_in(self._cwd)
         notify = self._notifier("permission")
         warden = Warden(self.permissions, self.shell, asker=lambda: session.asker, notify=notify, remember=self._keep)
-        session.gate.permit = warden.permit
+        session.permissions, session.gate.permit = self.permissions, warden.permit
         session.subscribe(self._watch)
 
     def shell_in(self, cwd: Path) -> Shell:

@@ -53,10 +53,8 @@ class Host:
 
     async def switch(self, journal: Journal) -> None:
         session = await self._start(journal)
-        if "status" in session.commands:  # a stricter mode that the user chose must not lapse
-            old, new = [(await each.commands.call("status")).permissions for each in (self.session, session)]
-            if old != new:
-                await session.commands.call("permissions", mode=old)
+        if session.permissions and self.session.permissions:  # a stricter mode that the user chose must not lapse
+            session.permissions.mode = self.session.permissions.mode
         await self.session.close()
         self.session = session
         for listener in self._listeners:
