@@ -15,15 +15,20 @@ _KEPT_SECONDS = 14 * 24 * 3600
 
 def layer(layout: Layout, name: str) -> str:
     """This workspace's folder for the purpose. Those that have long been unused go."""
-    layers = Path(layout.output_dir, "caches")
-    layers.mkdir(mode=0o700, exist_ok=True)
-    (folder := layers / (_label(layout.workspace) + _label(name))).mkdir(exist_ok=True)
-    os.utime(folder)
-    for old in layers.iterdir():
+    folder = _use(layout, name)
+    for old in folder.parent.iterdir():
         with suppress(OSError):
             if old.stat().st_mtime < time.time() - _KEPT_SECONDS:
                 remove_tree(str(old))
     return str(folder)
+
+
+def _use(layout: Layout, name: str) -> Path:
+    layers = Path(layout.output_dir, "caches")
+    layers.mkdir(mode=0o700, exist_ok=True)
+    (folder := layers / (_label(layout.workspace) + _label(name))).mkdir(exist_ok=True)
+    os.utime(folder)
+    return folder
 
 
 def overlays(layout: Layout) -> tuple[list[Overlay], list[str]]:
@@ -31,7 +36,7 @@ def overlays(layout: Layout) -> tuple[list[Overlay], list[str]]:
     scratch = layer(layout, os.urandom(8).hex())  # each mount empties its work folder, so none is shared
     found = []
     for number, cache in enumerate(layout.caches):
-        kept = f"{scratch}/{number}" if layout.policy.read_only else layer(layout, cache)
+        kept = f"{scratch}/{number}" if layout.policy.read_only else _use(layout, cache)
         found.append((cache, f"{kept}/upper", f"{scratch}/{number}/work"))
         for folder in found[-1][1:]:
             os.makedirs(folder, exist_ok=True)
