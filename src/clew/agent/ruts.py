@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable
 
-from clew.schema.messages import Image, ToolCall, ToolResultMessage, text_of
+from clew.schema.messages import ToolCall, ToolResultMessage, images_of, text_of
 from clew.schema.text import compact_json
 
 _WAIT_MS = 2000
@@ -55,6 +55,6 @@ def gist(call: ToolCall, result: ToolResultMessage) -> int:
     """A call and its result, without what changes by itself. One error stands for all the calls that get it."""
     text = re.sub(_INCIDENTAL, "", text_of(result.content))
     if not result.is_error:
-        return hash((identity(call), text, *(block for block in result.content if isinstance(block, Image))))
+        return hash((identity(call), text, *images_of(result.content)))
     asked = set(re.findall(r"\w+", str(call.arguments)))
     return hash((call.name, *(word for word in re.findall(r"\w+", text) if word not in asked)))

@@ -27,7 +27,7 @@ from clew.journal.journal import Journal
 from clew.schema.asker import Answer, Asker, Question
 from clew.schema.events import Notice
 from clew.schema.failures import ClewError
-from clew.schema.models import Model, Prices, ThinkingLevel
+from clew.schema.models import Model, ThinkingLevel
 from clew.schema.stream import StreamFn
 from clew.schema.tools import Tool
 from clew.workspace.paths import unnameable
@@ -105,7 +105,7 @@ async def create_session(
         if session.model.base_url.startswith("https:"):
             notices += models.client.transport.authorities.problems
 
-        if settings.limits.max_cost and model is not NO_MODEL and session.model.prices == Prices():
+        if settings.limits.max_cost and model is not NO_MODEL and not session.model.has_prices:
             notices.append(f"limits.max_cost cannot count {session.model.name}. Give it `prices`, or set max_steps.")
         policy = sandbox_policy(cwd, folder, settings.sandbox, env)
         policy = replace(policy, network=allow_network or policy.network, secret_env=models.key_variables)

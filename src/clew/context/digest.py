@@ -12,13 +12,13 @@ from clew.schema.messages import (
     Block,
     Content,
     CustomMessage,
-    Image,
     Text,
     ToolCall,
     ToolResultMessage,
     Turn,
     UserMessage,
     blocks_of,
+    images_of,
     text_of,
 )
 from clew.schema.text import compact_json, shorten
@@ -94,7 +94,7 @@ def squeeze(items: Sequence[Item], tokens: int) -> list[ContextEdit]:
 
 
 def _shortened(blocks: Sequence[Content | Block], tokens: int) -> list[Content | Block]:
-    images = [block for block in blocks if isinstance(block, Image)]
+    images = images_of(blocks)
     kept = images[: tokens // 2 // IMAGE_TOKENS]
     calls = [block for block in blocks if isinstance(block, ToolCall)]
     share = (tokens - len(kept) * IMAGE_TOKENS) // (len(calls) + 1)

@@ -198,5 +198,9 @@ def blocks_of(content: str | list[Content]) -> list[Content]:
     return [Text(content)] if isinstance(content, str) else content
 
 
+def images_of(content: str | Iterable[Content | Block]) -> list[Image]:
+    return [] if isinstance(content, str) else [block for block in content if isinstance(block, Image)]
+
+
 def text_of(content: str | Iterable[Content | Block]) -> str:
     return content if isinstance(content, str) else "\n".join(b.text for b in content if isinstance(b, Text))

@@ -45,6 +45,11 @@ class Model(Struct, frozen=True):
     def name(self) -> str:
         return f"{self.provider}/{self.id}"
 
+    @property
+    def has_prices(self) -> bool:
+        """Without them, a limit in dollars is never reached."""
+        return self.prices != Prices()
+
 
 class ModelSource(Protocol):
     async def resolve(self, name: str) -> Model: ...

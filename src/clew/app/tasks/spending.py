@@ -17,7 +17,7 @@ from clew.app.tasks.room import require_room
 from clew.app.tasks.task import Task
 from clew.schema.failures import ClewError, ErrorClass, Failure
 from clew.schema.messages import NO_USAGE, Usage, sum_usage
-from clew.schema.models import Model, Prices
+from clew.schema.models import Model
 from clew.schema.stream import BlockEvent, Context, Done, StreamFn, StreamOptions
 
 _OVERLOADED = (503, 529)
@@ -52,7 +52,7 @@ class Budget:
 
 
 def require_prices(model: Model) -> None:
-    if model.prices == Prices():
+    if not model.has_prices:
         cause = f"{model.name} has no prices, so a limit in dollars would never be reached."
         raise ClewError(cause, "Give the model `prices` in config.toml, or use max_steps or timeout.")
 

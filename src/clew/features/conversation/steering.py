@@ -9,7 +9,7 @@ from clew.extension.api import ExtensionAPI
 from clew.schema.commands import Arguments
 from clew.schema.entries import MessageEntry
 from clew.schema.events import BashUpdate
-from clew.schema.messages import BashExecution, Image, blocks_of
+from clew.schema.messages import BashExecution, Image, images_of
 from clew.schema.record import now_ms
 from clew.workspace.shell.job import Job
 
@@ -85,8 +85,7 @@ def install(api: ExtensionAPI) -> None:
         taken, messages = queued(), queues.steering.waiting + queues.follow_ups.waiting
         queues.steering.waiting, queues.follow_ups.waiting = [], []
         await session.listeners.emit(queues.update())
-        blocks = (block for message in messages for block in blocks_of(message.content))
-        return replace(taken, images=[block for block in blocks if isinstance(block, Image)])
+        return replace(taken, images=[image for message in messages for image in images_of(message.content)])
 
     @api.command("abort")
     async def abort(arguments: AbortArguments) -> Stopped:

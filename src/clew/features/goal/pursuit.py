@@ -16,7 +16,6 @@ from clew.schema.entries import MessageEntry
 from clew.schema.events import Event, Notice
 from clew.schema.failures import ClewError
 from clew.schema.messages import AssistantMessage, ToolResultMessage, UserMessage, text_of
-from clew.schema.models import Prices
 from clew.schema.tools import Invocation, Tool, ToolResult
 
 _EXIT_CODES = {"met": 0, "spent": 3, "blocked": 3, "paused": 6}
@@ -73,7 +72,7 @@ class Pursuit:
             example = 'Give a new one, as in: /goal fix the build --check "make test"'
             raise ClewError(f"{goal}\n", f"{'/goal --resume goes on with it. ' * bool(goal.objective)}{example}")
         budgets = {name: value for name in _BUDGETS if (value := getattr(arguments, name))}
-        if (arguments.max_cost or goal.max_cost) and (model := self._api.session.model).prices == Prices():
+        if (arguments.max_cost or goal.max_cost) and not (model := self._api.session.model).has_prices:
             cause = f"{model.name} has no prices, so --max-cost would never be reached."
             raise ClewError(cause, "Give the model `prices` in config.toml, or use --max-tokens.")
         goal = replace(goal, check=arguments.check, users_check=True) if arguments.check.strip() else goal

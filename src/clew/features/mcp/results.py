@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from clew.features.mcp.tools import Json
-from clew.schema.messages import Content, Image, Text, text_of
+from clew.schema.messages import Content, Image, Text, images_of, text_of
 from clew.schema.text import compact_json, parse_json
 from clew.schema.tools import ToolResult
 from clew.workspace.text_files import decode
@@ -17,7 +17,7 @@ def as_result(result: Json) -> ToolResult:
     blocks = [as_content(block) for block in given]
     if "structuredContent" in result and not _repeats(result["structuredContent"], given):
         blocks.append(Text(compact_json(result["structuredContent"])))
-    content: list[Content] = [block for block in blocks if isinstance(block, Image)]
+    content: list[Content] = [*images_of(blocks)]
     if (text := text_of(blocks)) or not content:
         content.insert(0, Text(text or "The tool gave no output."))
     return ToolResult(content, is_error=bool(result.get("isError")))

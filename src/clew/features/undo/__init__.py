@@ -86,21 +86,17 @@ class _Undo:
         self._recording = self._recording or Recording(self._vault)
         return self._recording
 
-    def _can_write(self) -> bool:
-        policy = self._api.permissions.sandbox_policy()
-        return not (policy and policy.read_only)
-
     def watch(self, event: Event) -> None:
         """Starts the snapshot while the rest of a command is still streaming."""
         tool = self._api.session.gate.tools.get(called_tool(event))
-        if tool and tool.effect == "execute" and self._can_write():
+        if tool and tool.effect == "execute" and not self._api.read_only:
             if self._recording:
                 self._recording.anticipate()
             elif not self._loading:  # not at once, so that the sandbox starts while the recorder loads
                 self._loading = asyncio.get_running_loop().call_soon(lambda: self._turn().anticipate())
 
     def around(self, call: Call) -> AbstractAsyncContextManager[object]:
-        if call.tool.effect == "read" or not self._can_write():
+        if call.tool.effect == "read" or self._api.read_only:
             return nullcontext()
         if call.access.writes is None:
             return self._turn().command(call.access.command or "")

@@ -13,7 +13,7 @@ from clew.schema.commands import SendPrompt
 from clew.schema.entries import MessageEntry
 from clew.schema.events import Notice
 from clew.schema.failures import ClewError, describe
-from clew.schema.messages import AssistantMessage, Image, blocks_of, text_of
+from clew.schema.messages import AssistantMessage, Image, images_of, text_of
 from clew.schema.record import Record
 
 
@@ -114,9 +114,8 @@ class Live:
         self._sending_late = None
         if queue.waiting and session.stays_open and not session.signal.fired:
             first = queue.waiting.pop(0)
-            images = [block for block in blocks_of(first.content) if isinstance(block, Image)]
             try:
-                await self.send(text_of(first.content), images)
+                await self.send(text_of(first.content), images_of(first.content))
             except ClewError as error:
                 queue.waiting.insert(0, first)
                 self.events.publish(Notice("error", str(error)))

@@ -8,7 +8,17 @@ from clew.providers.adapters import request
 from clew.providers.adapters.anthropic_reply import AnthropicDecoder
 from clew.providers.adapters.history import Json, Run
 from clew.providers.adapters.request import present
-from clew.schema.messages import AssistantMessage, Block, Image, Text, Thinking, ToolCall, ToolResultMessage, Turn
+from clew.schema.messages import (
+    AssistantMessage,
+    Block,
+    Image,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResultMessage,
+    Turn,
+    images_of,
+)
 from clew.schema.models import Model
 from clew.schema.stream import Context, StreamOptions
 
@@ -54,7 +64,7 @@ def _block(block: Block | Image) -> Json:
 
 def _result(result: ToolResultMessage) -> Json:
     block, text = {"type": "tool_result", "tool_use_id": result.tool_call_id}, request.result_text(result)
-    if images := request.images_of(result):  # which are refused beside `is_error`
+    if images := images_of(result.content):  # which are refused beside `is_error`
         return block | {"content": [_block(Text("Error: " * result.is_error + text)), *map(_block, images)]}
     return block | present(content=text, is_error=result.is_error)
 

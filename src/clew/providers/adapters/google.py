@@ -9,7 +9,7 @@ from clew.providers.adapters import request
 from clew.providers.adapters.google_reply import GoogleDecoder
 from clew.providers.adapters.history import Json, Run
 from clew.providers.adapters.request import present
-from clew.schema.messages import Block, Image, Text, Thinking, ToolCall, ToolResultMessage
+from clew.schema.messages import Block, Image, Text, Thinking, ToolCall, ToolResultMessage, images_of
 from clew.schema.models import Model
 from clew.schema.stream import Context, StreamOptions
 
@@ -53,7 +53,7 @@ def _response(result: ToolResultMessage, signed: bool) -> Json:
         id=signed and result.tool_call_id,
         name=result.tool_name,
         response={"error" if result.is_error else "output": request.result_text(result)},
-        parts=signed and [_part(image) for image in request.images_of(result)],
+        parts=signed and [_part(image) for image in images_of(result.content)],
     )
     return {"functionResponse": response}
 

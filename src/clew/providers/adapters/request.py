@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 from clew.providers.adapters.decoder import Decoder
 from clew.providers.adapters.history import Json, Run
 from clew.schema.compat import Effort
-from clew.schema.messages import Content, Image, Text, ToolResultMessage, ToolSpec, blocks_of, text_of
+from clew.schema.messages import Content, Image, Text, ToolResultMessage, ToolSpec, blocks_of, images_of, text_of
 from clew.schema.models import Model
 from clew.schema.stream import Context, StreamOptions
 from clew.schema.text import parse_json
@@ -50,21 +50,17 @@ def prompt_blocks(run: Run) -> list[Content]:
     return [block for prompt in run.prompts for block in blocks_of(prompt.content)]
 
 
-def images_of(result: ToolResultMessage) -> list[Image]:
-    return [block for block in result.content if isinstance(block, Image)]
-
-
 def result_text(result: ToolResultMessage) -> str:
     """Never blank, which many servers refuse."""
     text = text_of(result.content)
-    return text if text and not text.isspace() else "(image)" if images_of(result) else "(no output)"
+    return text if text and not text.isspace() else "(image)" if images_of(result.content) else "(no output)"
 
 
 def displaced_images(run: Run) -> list[Content]:
     """The images of a run's results, as content for a user message, where a result cannot hold them."""
     blocks: list[Content] = []
     for number, result in enumerate(run.results, 1):
-        if images := images_of(result):
+        if images := images_of(result.content):
             blocks += [Text(f"[Images from tool result {number} of {len(run.results)}]"), *images]
     return blocks
 

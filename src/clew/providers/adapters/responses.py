@@ -8,7 +8,7 @@ from clew.providers.adapters import request
 from clew.providers.adapters.history import Json, Run, encode
 from clew.providers.adapters.request import present
 from clew.providers.adapters.responses_reply import ResponsesDecoder
-from clew.schema.messages import AssistantMessage, Block, Content, Text, Thinking, ToolCall
+from clew.schema.messages import AssistantMessage, Block, Content, Text, Thinking, ToolCall, images_of
 from clew.schema.models import Model
 from clew.schema.stream import Context, StreamOptions
 
@@ -19,7 +19,7 @@ def _messages(model: Model, run: Run) -> Iterator[Json]:
     for reply in run.replies:
         yield from _items(reply)
     for result in run.results:
-        text, images = request.result_text(result), request.images_of(result)
+        text, images = request.result_text(result), images_of(result.content)
         output = [_part(Text(text)), *map(_part, images)] if images else text
         yield {"type": "function_call_output", "call_id": result.tool_call_id.partition("|")[0], "output": output}
     if run.prompts:
