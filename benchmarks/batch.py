@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import harness
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.batches import commit, results, write_tasks
@@ -39,8 +41,7 @@ def new_machine(root, provider):
 
 
 def children_seconds():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+    return harness.cpu_seconds(resource.RUSAGE_CHILDREN)
 
 
 def cpu_seconds(process):
@@ -50,11 +51,10 @@ def cpu_seconds(process):
 
 
 def peak_megabytes(process):
-    """Waits for it. `getrusage` would count this process's memory too, which the child has until it execs."""
+    """Waits for it."""
     peak = 0
     while process.poll() is None:
-        lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-        peak = next((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")), peak)
+        peak = harness.memory(process.pid) or peak
         time.sleep(0.02)
     return peak
 
